@@ -1,0 +1,26 @@
+"""Maximum a posteriori estimation on JAX, for one problem or millions, with verified modes and standard errors."""
+
+from jaxmap import likelihoods, priors, solvers
+from jaxmap.constraints import interval, ordered, positive, positive_definite, simplex
+from jaxmap.fitting import fit, fit_batch, fit_groups
+from jaxmap.model import Model
+from jaxmap.result import Result
+from jaxmap.status import Status
+
+__version__ = "0.1.0"
+__all__ = [
+    "Model",
+    "Result",
+    "Status",
+    "fit",
+    "fit_batch",
+    "fit_groups",
+    "interval",
+    "likelihoods",
+    "ordered",
+    "positive",
+    "positive_definite",
+    "priors",
+    "simplex",
+    "solvers",
+]

@@ -1,0 +1,192 @@
+"""Where a parameter may lie.
+
+Each constraint maps its set onto a box, in which the solvers work. Unlike a log or a logit, the map reaches the
+edge, so a mode on the edge is found exactly.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+Shape = tuple[int, ...]
+
+
+class Constraint:
+    """The base class, which allows every real value. Vector and matrix constraints act on the last axes."""
+
+    def box_shape(self, shape: Shape) -> Shape:
+        """The shape of the coordinates of a value of this shape. Raises if the shape does not suit."""
+        return shape
+
+    def to_value(self, z: Array) -> Array:
+        return z
+
+    def to_box(self, value: Array) -> Array:
+        """The coordinates of a value. Those of a value outside the set are NaN or outside `bounds`."""
+        return value
+
+    def bounds(self, shape: Shape, low: Any, high: Any) -> tuple[Any, Any]:
+        """The box, given that each element of the value should lie between `low` and `high`."""
+        return low, high
+
+    def redundant(self, z: Array) -> Array:
+        """Coordinates to hold still near `z`, because the others can make the same moves."""
+        return jnp.zeros(z.shape, bool)
+
+    def folded(self, before: Array, after: Array) -> Array:
+        """Coordinates that a converged Newton step from `before` shows to be zero, on an edge with no bound."""
+        return jnp.zeros(after.shape, bool)
+
+    def at_bound(self, on_edge: Array) -> Array:
+        """The elements of the value that are on the edge, given the coordinates that are."""
+        return on_edge
+
+    def log_jacobian(self, z: Array, of_bounds: Array) -> Array:
+        """log |d value / d unconstrained|. `of_bounds` holds that of each coordinate's log or logit."""
+        return jnp.sum(of_bounds)
+
+    def ends(self) -> tuple[Any, Any]:
+        """The limits of each element: numbers, arrays, names of entries of `data`, or `None`."""
+        return None, None
+
+
+@dataclass(frozen=True, eq=False)
+class Interval(Constraint):
+    low: Any
+    high: Any
+
+    def ends(self) -> tuple[Any, Any]:
+        return self.low, self.high
+
+    def __repr__(self) -> str:
+        return f"interval({self.low!r}, {self.high!r})"
+
+
+def interval(low: Any, high: Any) -> Constraint:
+    """low <= x <= high, for each element. An end is a number, an array, the name of an entry of `data`, or `None`."""
+    known = [np.asarray(end, float) for end in (low, high) if end is not None and not isinstance(end, str)]
+    if any(np.isnan(end).any() for end in known) or (len(known) == 2 and not np.all(known[0] < known[1])):
+        raise ValueError(f"interval({low!r}, {high!r}) needs low < high. To hold a parameter still, use fixed=.")
+    return Interval(low, high)
+
+
+def _require_vector(constraint: Constraint, shape: Shape, least: int) -> Shape:
+    if not shape or shape[-1] < least:
+        raise ValueError(f"{constraint!r} needs a vector of {least} or more elements, not shape {shape}")
+    return shape
+
+
+class Simplex(Constraint):
+    """x >= 0 and sum(x) = 1, as x = w / sum(w) with w >= 0. The largest w is held still."""
+
+    def box_shape(self, shape: Shape) -> Shape:
+        return _require_vector(self, shape, 2)
+
+    def to_value(self, z: Array) -> Array:
+        return z / z.sum(-1, keepdims=True)
+
+    def to_box(self, value: Array) -> Array:
+        return jnp.where(jnp.abs(value.sum(-1, keepdims=True) - 1) < 1e-4, value, jnp.nan)
+
+    def bounds(self, shape: Shape, low: Any, high: Any) -> tuple[Any, Any]:
+        return 0.0, np.inf
+
+    def redundant(self, z: Array) -> Array:
+        return jnp.arange(z.shape[-1]) == jnp.argmax(z, -1, keepdims=True)
+
+    def at_bound(self, on_edge: Array) -> Array:
+        return on_edge | (jnp.sum(~on_edge, -1, keepdims=True) == 1)
+
+    def log_jacobian(self, z: Array, of_bounds: Array) -> Array:
+        return jnp.sum(jnp.log(self.to_value(z)))
+
+    def ends(self) -> tuple[Any, Any]:
+        return 0.0, 1.0
+
+    def __repr__(self) -> str:
+        return "simplex"
+
+
+class Ordered(Constraint):
+    """x[0] <= x[1] <= ..., as the first element and the gaps after it."""
+
+    def box_shape(self, shape: Shape) -> Shape:
+        return _require_vector(self, shape, 1)
+
+    def to_value(self, z: Array) -> Array:
+        # Added in sequence: a parallel cumsum can round a tie out of order.
+        values = [z[..., 0]]
+        for index in range(1, z.shape[-1]):
+            values.append(values[-1] + z[..., index])
+        return jnp.stack(values, -1)
+
+    def to_box(self, value: Array) -> Array:
+        return jnp.diff(value, prepend=0.0)
+
+    def bounds(self, shape: Shape, low: Any, high: Any) -> tuple[Any, Any]:
+        return jnp.where(np.arange(shape[-1]) == 0, low, 0.0), np.inf
+
+    def at_bound(self, on_edge: Array) -> Array:
+        return on_edge | jnp.concatenate([on_edge[..., 1:], jnp.zeros_like(on_edge[..., :1])], -1)
+
+    def __repr__(self) -> str:
+        return "ordered"
+
+
+class PositiveDefinite(Constraint):
+    """A symmetric matrix with no negative eigenvalue, as L L' for any lower-triangular L.
+
+    A singular mode is an ordinary minimum in L, with a zero on its diagonal.
+    """
+
+    def box_shape(self, shape: Shape) -> Shape:
+        if len(shape) < 2 or shape[-1] != shape[-2]:
+            raise ValueError(f"{self!r} needs a square matrix, not shape {shape}")
+        return (*shape[:-2], shape[-1] * (shape[-1] + 1) // 2)
+
+    def to_value(self, z: Array) -> Array:
+        rows, columns = _triangle(z)
+        places = np.zeros((rows[-1] + 1,) * 2, int)
+        places[rows, columns] = np.arange(len(rows))
+        root = jnp.tril(z[..., places])
+        return jnp.sum(root[..., :, None, :] * root[..., None, :, :], -1)
+
+    def to_box(self, value: Array) -> Array:
+        rows, columns = np.tril_indices(value.shape[-1])
+        # A singular matrix, such as an earlier mode, has no Cholesky factor until it is moved just inside.
+        slack = jnp.sqrt(jnp.finfo(value.dtype).eps) * jnp.abs(value) * jnp.eye(value.shape[-1])
+        root = jnp.linalg.cholesky(value + slack)
+        symmetric = jnp.abs(value - value.mT) <= 1e-4 * jnp.abs(value).max((-1, -2), keepdims=True)
+        return jnp.where(symmetric, root, jnp.nan)[..., rows, columns]
+
+    def bounds(self, shape: Shape, low: Any, high: Any) -> tuple[Any, Any]:
+        return -np.inf, np.inf
+
+    def folded(self, before: Array, after: Array) -> Array:
+        return np.equal(*_triangle(after)) & (jnp.abs(after) <= 0.1 * jnp.abs(before))
+
+    def at_bound(self, on_edge: Array) -> Array:
+        size = _triangle(on_edge)[0][-1] + 1
+        return jnp.broadcast_to(on_edge.any(-1)[..., None, None], (*on_edge.shape[:-1], size, size))
+
+    def log_jacobian(self, z: Array, of_bounds: Array) -> Array:
+        diagonal = z[..., np.flatnonzero(np.equal(*_triangle(z)))]
+        size = diagonal.shape[-1]
+        return jnp.sum(np.log(2) + (size + 1 - np.arange(size)) * jnp.log(jnp.abs(diagonal)))
+
+    def __repr__(self) -> str:
+        return "positive_definite"
+
+
+def _triangle(z: Array) -> tuple[np.ndarray, np.ndarray]:
+    return np.tril_indices(int(np.sqrt(2 * z.shape[-1])))
+
+
+real = Constraint()
+positive = Interval(0.0, None)
+simplex = Simplex()
+ordered = Ordered()
+positive_definite = PositiveDefinite()

@@ -1,0 +1,57 @@
+"""Checking the entries of `data` and `shared`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+
+def as_columns(given: Any, role: str) -> dict[str, Any]:
+    """A dict or a data frame, as a dict with string keys."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) and not hasattr(given, "columns"):
+        raise TypeError(f'{role} must be a dict of arrays such as {{"y": y}}, or a data frame, not {type(given).__name__}.')
+    names = list(given if isinstance(given, Mapping) else given.columns)
+    for name in names:
+        if not isinstance(name, str) or names.count(name) > 1:
+            raise TypeError(f"The names in {role} must be distinct strings, and {name!r} is not. Rename it.")
+    return {name: given[name] for name in names}
+
+
+def as_numbers(value: Any) -> np.ndarray | None:
+    """An array of real numbers or booleans, with NaN where one is missing, or `None` if it is no such thing."""
+    if isinstance(value, np.ma.MaskedArray):
+        return value.astype(float).filled(np.nan) if np.ma.is_masked(value) else as_numbers(value.data)
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind == "O" and value is not None and not any(isinstance(v, str) for v in array.flat):
+            return array.astype(float) if not hasattr(value, "isna") else value.to_numpy(float, na_value=np.nan)
+    except (TypeError, ValueError):
+        return None
+    return array if array.dtype.kind in "biuf" or array.dtype.name == "bfloat16" else None
+
+
+def as_entries(given: Any, role: str) -> dict[str, np.ndarray]:
+    entries = {}
+    for name, value in as_columns(given, role).items():
+        array = as_numbers(value)
+        if array is None:
+            raise TypeError(
+                f"{role}[{name!r}] is not a rectangular array of real numbers. Encode labels as integers, give each "
+                "array of a nested dict its own entry, and use fit_groups or mask= for rows of unequal length."
+            )
+        entries[name] = array
+    return entries
+
+
+def as_flags(value: Any, role: str) -> np.ndarray:
+    flags = np.asarray(value)
+    if flags.dtype != bool and (flags.dtype.kind not in "iuf" or not np.all((flags == 0) | (flags == 1))):
+        raise TypeError(f"{role} must hold booleans, not {flags.dtype} values other than 0 and 1.")
+    return flags.astype(bool, copy=False)
+
+
+def require_distinct(own: Mapping[str, Any], shared: Mapping[str, Any]) -> None:
+    for name in own.keys() & shared.keys():
+        raise ValueError(f"{name!r} is both an entry of each problem and of shared. Keep one of the two.")

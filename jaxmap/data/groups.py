@@ -1,0 +1,89 @@
+"""A long table, read as one problem for each group."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmap.data.batch import Batch, Ids, Rows, as_index
+from jaxmap.data.entries import as_columns, as_entries, as_numbers, require_distinct
+from jaxmap.names import choices
+
+
+def grouped_batch(table: Any, by: str | Iterable[str], shared: Any, per_group: str | Iterable[str]) -> Batch:
+    columns, common = as_columns(table, "table"), as_entries(shared, "shared")
+    require_distinct(columns, common)
+    keys, scalars = _column_names(by, columns, "by"), _column_names(per_group, columns, "per_group")
+    if not keys:
+        raise ValueError("by names no column. To fit all the rows as one problem, use fit.")
+    labels = {name: np.asarray(columns[name]) for name in keys}
+    for name, column in columns.items():
+        if np.ndim(column) == 0 or len(column) != labels[keys[0]].size or (name in labels and labels[name].ndim != 1):
+            raise ValueError(
+                f"Column {name!r} has shape {np.shape(column)}, but {keys[0]!r} has {labels[keys[0]].shape}. "
+                "Each column needs one value per row. Pass anything else in shared=."
+            )
+
+    order, firsts = _sort_into_groups([_codes(name, columns[name], labels[name]) for name in keys])
+    lengths, leaders = np.diff(firsts, append=len(order)), order[firsts]
+    converted = {name: as_numbers(column) for name, column in columns.items()}
+    numbers = {name: array for name, array in converted.items() if array is not None}
+    unusable = {name: "it does not hold numbers" for name in columns.keys() - numbers.keys()}
+    groups = {name: values[leaders] for name, values in labels.items()}
+
+    own = {}
+    for name in scalars:
+        if name not in numbers:
+            raise TypeError(f"The per_group column {name!r} does not hold numbers. Encode labels as integers.")
+        values = numbers.pop(name)
+        own[name], in_order = values[leaders], values[order]
+        expected = np.repeat(own[name], lengths, axis=0)
+        wrong = np.argwhere((in_order != expected) & ((in_order == in_order) | (expected == expected)))
+        if len(wrong):
+            group = ", ".join(f"{key} = {labels[key][order[wrong[0, 0]]]}" for key in keys)
+            raise ValueError(f"The per_group column {name!r} varies within the group {group}. Take it out of per_group.")
+
+    def places(ids: Ids, count: int) -> np.ndarray:
+        index = as_index(ids)
+        return order[firsts[index, None] + np.minimum(np.arange(count), lengths[index, None] - 1)]
+
+    examples = {name: jax.ShapeDtypeStruct(array.shape[1:], array.dtype) for name, array in numbers.items()}
+    rows = Rows(lengths, int(lengths.max(initial=1)), examples, places, lambda name, _, at: numbers[name][at], False)
+    return Batch((len(firsts),), range(len(firsts)), own, common, rows if numbers else None, groups, unusable)
+
+
+def _column_names(given: str | Iterable[str], columns: dict[str, Any], role: str) -> list[str]:
+    names = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    for name in names:
+        if not isinstance(name, str) or name not in columns:
+            raise ValueError(f"{role} names {name!r}, which is not a column. {choices(name, columns)}")
+    return list(dict.fromkeys(names))
+
+
+def _codes(name: str, column: Any, labels: np.ndarray) -> np.ndarray:
+    """Numbers that sort as the labels do."""
+    if hasattr(column, "isna"):
+        missing = np.asarray(column.isna())
+    else:
+        missing = (labels != labels) | (np.equal(labels, np.array(None)) if labels.dtype == object else False)
+    if missing.any():
+        raise ValueError(f"Column {name!r} has no label in row {np.argmax(missing)}. Drop or label such rows.")
+    if labels.dtype.kind not in "OUST":
+        return labels
+    values = labels.tolist()  # hashing text is much faster than sorting it
+    try:
+        ranks = {label: rank for rank, label in enumerate(sorted(set(values)))}
+    except TypeError:
+        raise TypeError(f"The labels in column {name!r} are of mixed types. Convert them all to text.") from None
+    return np.fromiter(map(ranks.__getitem__, values), np.int64, len(values))
+
+
+def _sort_into_groups(codes: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The rows in group order, and where in that order each group begins."""
+    order = np.lexsort(codes[::-1])
+    begins = np.arange(len(order)) == 0
+    for column in codes:
+        in_order = column[order]
+        begins[1:] |= in_order[1:] != in_order[:-1]
+    return order, np.flatnonzero(begins)

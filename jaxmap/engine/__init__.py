@@ -1,0 +1,1 @@
+"""Running many problems: lanes within a chunk, and chunks over workers."""

@@ -1,0 +1,115 @@
+"""Fitting a chunk of problems to the end: every start, and every attempt that is needed."""
+
+import threading
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmap.data.batch import Ids, Part
+from jaxmap.engine.attempts import NEWTON_STEPS, Attempt, find_solver, plan_attempts
+from jaxmap.engine.feed import Feed, build
+from jaxmap.engine.kernels import Kernel
+from jaxmap.engine.program import Common, Fit, Inputs
+from jaxmap.engine.sizing import Sizes
+from jaxmap.engine.starts import Start, StartReader
+from jaxmap.model import Model
+from jaxmap.objective.posterior import Posterior, trace_posterior
+from jaxmap.objective.support import Support
+from jaxmap.options import Options
+from jaxmap.solvers.answer import Answer
+from jaxmap.status import Status
+
+
+class Fitter:
+    """A model traced for one part of a batch. Threads may share it."""
+
+    def __init__(self, model: Model, support: Support, starts: list[Start], part: Part, options: Options) -> None:
+        self.model, self.support, self.part, self.options = model, support, part, options
+        self._lock = threading.RLock()
+        self._traced: dict[np.dtype, tuple[Feed, Posterior]] = {}
+        self._kernels: dict[Any, Kernel] = {}
+        self.posterior = self.traced(options.dtype)[1]
+        self.starts = [StartReader(start, support.layout, part) for start in starts]
+        self.attempts = plan_attempts(find_solver(options.solver), self.posterior, options.dtype, options.max_steps)
+
+    def traced(self, dtype: np.dtype) -> tuple[Feed, Posterior]:
+        with self._lock:
+            if dtype not in self._traced:
+                self._traced[dtype] = build(
+                    self.part,
+                    dtype,
+                    self.support.layout.example(dtype),
+                    lambda trace: trace_posterior(self.model, self.support, self.options.jacobian, trace),
+                )
+            return self._traced[dtype]
+
+    def sizes(self, dtype: np.dtype, device: Any) -> Sizes:
+        feed, posterior = self.traced(dtype)
+        return feed.sizes(posterior.functions, self.support.layout.size, device)
+
+    def __call__(self, ids: Ids, device: Any) -> Answer:
+        rivals = [self._from(start, ids, device) for start in self.starts]
+        return rivals[0] if len(rivals) == 1 else _highest_mode(rivals, self.options.tolerance)
+
+    def _from(self, start: StartReader, ids: Ids, device: Any) -> Answer:
+        first, *others = self.attempts
+        points, limit, jitter = start(ids, device), self.options.max_steps, start.start.jitter
+        answer = self._run(first, ids, points, jitter, np.zeros(len(ids), np.int32), device)
+        for attempt in others:
+            if not answer.status.any():
+                break
+            failing = np.flatnonzero(np.isin(answer.status, attempt.retries) & (answer.steps < (limit or np.inf)))
+            if len(failing):
+                old = jax.tree.map(lambda a, rows=failing: a[rows], answer)
+                new = self._run(attempt, np.asarray(ids)[failing], points[failing], jitter, old.steps, device)
+                # Of two failures, the later diagnosis stands unless the earlier one got higher.
+                better = (new.status == Status.CONVERGED) | ~(new.objective > old.objective + _tie(old.objective))
+                new = _where(better, new, old)._replace(steps=old.steps + new.steps)
+                answer = jax.tree.map(np.array, answer)
+                with np.errstate(over="ignore"):
+                    for whole, rows in zip(jax.tree.leaves(answer), jax.tree.leaves(new), strict=True):
+                        whole[failing] = rows
+        return answer
+
+    def _run(
+        self, attempt: Attempt, ids: Ids, points: np.ndarray, jitter: np.ndarray, spent: np.ndarray, device: Any
+    ) -> Answer:
+        options, dtype = self.options, attempt.dtype
+        feed, posterior = self.traced(dtype)
+        own, key = feed.own(posterior.reads), (attempt.search, attempt.finish, dtype, device)
+        with self._lock:
+            if key not in self._kernels:
+                program = Fit(attempt.search, attempt.finish, options.errors != "none", self.sizes(dtype, device))
+                inputs = Inputs(own, jax.ShapeDtypeStruct(points.shape[1:], dtype), jax.ShapeDtypeStruct((), np.int32))
+                self._kernels[key] = Kernel(program, inputs, dtype, device)
+        most = np.iinfo(np.int32).max - 1
+        steps = min(options.max_steps, most) - spent if options.max_steps else attempt.search_steps + NEWTON_STEPS
+        numbers = dtype.type(options.tolerance), np.int32(min(attempt.search_steps, most)), jitter.astype(dtype)
+        common = Common(posterior, feed.shared(posterior.reads), *numbers)
+        return self._kernels[key](common, Inputs(self.part.read(own, ids), points, np.broadcast_to(steps, len(ids))))
+
+
+def _where(rows: np.ndarray, chosen: Answer, other: Answer) -> Answer:
+    return jax.tree.map(lambda a, b: np.where(rows.reshape(-1, *[1] * (a.ndim - 1)), a, b), chosen, other)
+
+
+def _tie(objective: Any) -> np.ndarray:
+    """The difference in the objective below which two ends are equally high."""
+    eps = np.finfo(objective.dtype).eps
+    return 64 * eps * np.abs(np.nan_to_num(objective)) + 0.1 * np.sqrt(eps)
+
+
+def _highest_mode(rivals: list[Answer], tolerance: float) -> Answer:
+    """The highest mode, the first on a tie, and the number of distinct modes. Failing any mode, the highest end."""
+    best, found = rivals[0], np.zeros(len(rivals[0].status), np.int32)
+    for index, rival in enumerate(rivals):
+        is_mode = new = rival.status == Status.CONVERGED
+        for earlier in rivals[:index]:
+            apart = np.abs(rival.params - earlier.params) - 16 * np.spacing(np.abs(rival.params))
+            apart = apart > 10 * tolerance * np.nan_to_num(np.fmin(rival.std_errors, earlier.std_errors))
+            new = new & (apart.any(1) | (earlier.status != Status.CONVERGED))
+        found += new
+        higher = (rival.objective < best.objective - _tie(best.objective)) | (best.status == Status.NON_FINITE)
+        best = _where(np.where(is_mode == (best.status == Status.CONVERGED), higher, is_mode), rival, best)
+    return best._replace(modes_found=found)  # type: ignore[arg-type]

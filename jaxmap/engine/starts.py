@@ -1,0 +1,114 @@
+"""Where each problem begins: the model's `init`, overridden by the options `init`, `starts` and `fixed`."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmap.data.batch import Batch, Ids, Part, take
+from jaxmap.data.entries import as_numbers
+from jaxmap.engine.feed import Evaluator
+from jaxmap.names import by_leaf, named_leaves
+from jaxmap.objective.coordinates import Layout
+from jaxmap.objective.support import Support
+from jaxmap.options import Options
+
+_FLOAT64 = np.dtype("float64")
+
+
+@dataclass(frozen=True)
+class Start:
+    """Values by leaf, each shared or leading with the problem axes, and a function of `data` for the other leaves."""
+
+    values: dict[str, np.ndarray]
+    function: Any
+    jitter: np.ndarray
+
+
+def find_layout(init: Any, part: Part) -> Layout:
+    if callable(init):
+        layout = Layout.of(Evaluator(lambda _, data: init(data), None, part, _FLOAT64).outputs)
+    else:
+        layout = Layout.of(jax.tree.map_with_path(lambda path, v: _numbers(f"init{jax.tree_util.keystr(path)}", v), init))
+    if not layout.size:
+        raise ValueError('init holds no parameters. Give starting values, such as init={"a": 1.0}.')
+    return layout
+
+
+def plan_starts(init: Any, options: Options, support: Support, batch: Batch) -> list[Start]:
+    layout, size = support.layout, support.coordinates().size
+    fixed = _values("fixed", options.fixed, support, batch)
+
+    def start(role: str, given: Any, jitter: np.ndarray) -> Start:
+        if callable(given):
+            return Start(fixed, given, jitter)
+        values = _values(role, given, support, batch) | fixed
+        if not callable(init):
+            rest = {name: value for name, value in named_leaves(init).items() if name not in values}
+            values |= _values("init", rest, support, batch)
+        return Start(values, init if len(values) < len(layout.leaves) else None, jitter)
+
+    if not isinstance(options.starts, int | np.integer):
+        return [start(f"starts[{index}]", given, np.zeros(size)) for index, given in enumerate(options.starts)]
+    # Every problem gets the same draws, so that its answer does not depend on its place in the batch.
+    first, draws = start("init", options.init, np.zeros(size)), np.random.default_rng(options.seed)
+    return [first] + [Start(first.values, first.function, draws.normal(size=size)) for _ in range(options.starts - 1)]
+
+
+def given_leaves(role: str, given: Any, layout: Layout) -> dict[str, Any]:
+    """A pytree like `init`, or a dict that names some of the parameters, by leaf."""
+    named = given is None or isinstance(given, Mapping)
+    if not (named and jax.tree_util.treedef_is_leaf(layout.tree)):
+        with contextlib.suppress(ValueError):
+            return dict(zip(layout.shapes, layout.tree.flatten_up_to(given), strict=True))
+    if not named:
+        raise ValueError(f"{role} must be shaped like the model's init, or be a dict of some of {list(layout.shapes)}.")
+    return by_leaf(given, layout.shapes, role)
+
+
+def _numbers(role: str, value: Any) -> np.ndarray:
+    array = as_numbers(value)
+    if array is None:
+        raise TypeError(f"{role} is {value!r}, but it must be a real number or an array of them.")
+    return array
+
+
+def _values(role: str, given: Any, support: Support, batch: Batch) -> dict[str, np.ndarray]:
+    """Checked values. One that belongs to a single problem may be bad, and then costs only that problem."""
+    values = {}
+    for name, value in given_leaves(role, given, support.layout).items():
+        array, shape, label = _numbers(f"{role}[{name!r}]", value), support.layout.shapes[name], f"{role}[{name!r}]"
+        if array.shape in (shape, ()):
+            array = np.broadcast_to(array.astype(float), shape)
+            if not np.isfinite(array).all():
+                raise ValueError(f"{label} is not finite: {value!r}. Give a finite value.")
+            if not support.allows(name, array, batch.shared):
+                raise ValueError(f"{label} is {value!r}, which lies outside {support.describe(name)}. Move it inside.")
+        elif array.shape != batch.shape + shape:
+            each = f", or {batch.shape + shape} for a value per problem" if batch.shape else ""
+            raise ValueError(f"{label} has shape {array.shape}, but it needs shape {shape}{each}.")
+        values[name] = array
+    return values
+
+
+class StartReader:
+    """One start's flattened parameters, for problems of one part."""
+
+    def __init__(self, start: Start, layout: Layout, part: Part) -> None:
+        self.start, self.layout, self.shape = start, layout, part.batch.shape
+        self.evaluator = start.function and Evaluator(lambda _, data: start.function(data), None, part, _FLOAT64)
+        if self.evaluator and Layout.of(self.evaluator.outputs) != layout:
+            found = Layout.of(self.evaluator.outputs).shapes
+            raise ValueError(f"init gives the shapes {found}, but every problem needs the same ones, {layout.shapes}.")
+
+    def __call__(self, ids: Ids, device: Any) -> np.ndarray:
+        derived = named_leaves(self.evaluator(None, ids, device)) if self.evaluator else {}
+        columns = []
+        for name, shape in self.layout.leaves:
+            value = self.start.values.get(name)
+            rows = derived[name] if value is None else value if value.shape == shape else take(value, ids, self.shape)
+            columns.append(np.broadcast_to(rows, (len(ids), *shape)).reshape(len(ids), -1))
+        return np.concatenate(columns, 1, dtype=float)

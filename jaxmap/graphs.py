@@ -1,0 +1,79 @@
+"""Reading and replaying jaxprs, the graphs into which JAX traces a function."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+Apply = Callable[[JaxprEqn, list[Any]], list[Any]]
+
+
+def bind(equation: JaxprEqn, inputs: list[Any], **changes: Any) -> list[Any]:
+    """Apply one equation as it was traced, with `changes` to its parameters."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params | changes))
+    return list(outputs) if primitive.multiple_results else [outputs]
+
+
+def replay(jaxpr: Any, constants: Sequence[Any], arguments: Sequence[Any], apply: Apply = bind) -> list[Any]:
+    """Evaluate a jaxpr with `apply` in charge of each equation. Nested `jit` calls are opened up."""
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    for equation in jaxpr.eqns:
+        inputs = [read(atom) for atom in equation.invars]
+        if equation.primitive.name == "jit":
+            inner = equation.params["jaxpr"]
+            outputs = replay(inner.jaxpr, inner.consts, inputs, apply)
+        else:
+            outputs = apply(equation, inputs)
+        values.update(zip(equation.outvars, outputs, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def retrace(closed: Any, apply: Apply = bind) -> Any:
+    """The closed jaxpr that replaying `closed` through `apply` traces."""
+    return jax.make_jaxpr(lambda *arguments: replay(closed.jaxpr, closed.consts, arguments, apply))(*closed.in_avals)
+
+
+def flat_graph(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
+    """A fresh closed jaxpr of `function` with no nested `jit`, and the tree of its outputs.
+
+    JAX caches traces by function, and would miss a closed-over value that has changed. Hence the new lambda.
+    """
+    closed, shapes = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
+    if any(equation.primitive.name == "jit" for equation in closed.jaxpr.eqns):
+        closed = retrace(closed)
+    return closed, jax.tree.structure(shapes)
+
+
+def is_graph(value: Any) -> bool:
+    return isinstance(value, Jaxpr | ClosedJaxpr)
+
+
+def equations(graph: Any) -> Iterator[JaxprEqn]:
+    """Every equation of a jaxpr, those inside loops, branches and calls too."""
+    for equation in graph.eqns:
+        yield equation
+        for value in equation.params.values():
+            for inner in value if isinstance(value, tuple) else (value,):
+                if is_graph(inner):
+                    yield from equations(inner)
+
+
+def variables(atoms: Sequence[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def live_equations(jaxpr: Any) -> tuple[list[JaxprEqn], set[Any]]:
+    """The equations and the variables on which a jaxpr's outputs depend."""
+    needed, kept = set(variables(jaxpr.outvars)), []
+    for equation in reversed(jaxpr.eqns):
+        if equation.effects or needed.intersection(equation.outvars):
+            kept.append(equation)
+            needed.update(variables(equation.invars))
+    return kept[::-1], needed

@@ -1,0 +1,237 @@
+"""Normalised likelihoods around `predict(params, data)`, which gives the mean of `data[observed]`.
+
+Each is a function of `(params, data)` with one term per observation, and also tells the solver its Fisher
+information. An argument is a number, an array, or a string that names a parameter or an entry of `data`.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.special import gammaln
+
+from jaxmap.graphs import bind, replay
+from jaxmap.names import look_up
+from jaxmap.special import stirling_remainder
+
+Information = list[tuple[Array, Array]]
+
+
+class Misfit(NamedTuple):
+    """What the residuals say when the noise is estimated."""
+
+    half_squares: Array
+    variance: Array
+    count: Array
+    rounding: Array  # of a typical observation
+
+
+@dataclass(frozen=True, eq=False)
+class Likelihood:
+    """The base class. A family gives `logpdf` and `information`, in terms of its own fields."""
+
+    predict: Callable[[Any, Any], Any]
+    _: KW_ONLY
+    observed: str = "y"
+
+    def __post_init__(self) -> None:
+        if not callable(self.predict):
+            raise TypeError(f"predict must be a function of (params, data) that gives the mean, not {self.predict!r}.")
+        for name, value in self._arguments().items():
+            if isinstance(value, int | float | list | np.ndarray) and not np.all(np.greater(value, 0)):
+                raise ValueError(f"{type(self).__name__}'s {name} is {value!r}, but it must be positive.")
+
+    def logpdf(self, y: Array, location: Any, *arguments: Array) -> Array:
+        raise NotImplementedError
+
+    def information(self, y: Array, location: Any, *arguments: Array) -> Information:
+        """Pairs of a quantity and each observation's Fisher information about it. The quantities are orthogonal."""
+        raise NotImplementedError
+
+    def location(self, params: Any, data: Any) -> Any:
+        """The prediction, in the form in which the family is stable."""
+        return jnp.asarray(self.predict(params, data), float)
+
+    def __call__(self, params: Any, data: Any) -> Array:
+        return self.logpdf(*self._inputs(params, data))
+
+    def whitened(self, params: Any, data: Any) -> list[Array]:
+        """Arrays whose Jacobian J with respect to `params` has J'J equal to the Fisher information."""
+        y, *rest = self._inputs(params, data)
+        pairs = self.information(y, *rest)
+        return [jnp.broadcast_to(lax.stop_gradient(jnp.sqrt(weight)) * value, y.shape) for value, weight in pairs]
+
+    def _arguments(self) -> dict[str, Any]:
+        given = {field.name: getattr(self, field.name) for field in fields(self)[2:]}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def _inputs(self, params: Any, data: Any) -> list[Any]:
+        y, location = look_up(self.observed, None, data), self.location(params, data)
+        arguments = {name: look_up(value, params, data) for name, value in self._arguments().items()}
+        for name, value in {"mean": jax.tree.leaves(location)[0], **arguments}.items():
+            if value.ndim > y.ndim or any(n not in (1, m) for n, m in zip(value.shape[::-1], y.shape[::-1], strict=False)):
+                raise ValueError(
+                    f"The {name} has shape {value.shape}, but the observed {self.observed!r} has shape {y.shape}. "
+                    "Give them the same shape, so that each observation counts once."
+                )
+        return [y, location, *arguments.values()]
+
+
+@dataclass(frozen=True, eq=False)
+class Normal(Likelihood):
+    """With no `scale` the noise is estimated from the residuals, as `curve_fit` and R's `nls` do."""
+
+    scale: Any = None
+
+    def logpdf(self, y: Array, location: Any, *arguments: Array) -> Array:
+        scale = arguments[0] if arguments else jnp.sqrt(_variance(y, location))
+        return -0.5 * ((y - location) / scale) ** 2 - jnp.log(scale) - 0.5 * math.log(2 * math.pi)
+
+    def information(self, y: Array, location: Any, *arguments: Array) -> Information:
+        if not arguments:
+            return [(location, jnp.ones(()))]
+        (scale,) = arguments
+        return [(location, 1 / scale**2), (scale, 2 / scale**2)]
+
+    def misfit(self, params: Any, data: Any) -> Misfit:
+        y, mean = self._inputs(params, data)
+        rounding = jnp.finfo(y.dtype).eps * jnp.sqrt(jnp.mean(y**2))
+        return Misfit(0.5 * jnp.sum((y - mean) ** 2), _variance(y, mean), jnp.sum(jnp.ones_like(y)), rounding)
+
+
+def _variance(y: Array, mean: Array) -> Array:
+    """RSS / n, kept above the rounding in the data so that an exact fit has a mode too."""
+    limits = jnp.finfo(y.dtype)
+    return jnp.mean((y - mean) ** 2 + (limits.eps * y) ** 2) + limits.tiny**0.5
+
+
+@dataclass(frozen=True, eq=False)
+class StudentT(Likelihood):
+    df: Any
+    scale: Any
+
+    def logpdf(self, y: Array, location: Any, *arguments: Array) -> Array:
+        df, scale = arguments
+        constant = _log_rising(df / 2, jnp.full_like(df, 0.5)) - 0.5 * math.log(2 * math.pi) - jnp.log(scale)
+        return constant - 0.5 * (df + 1) * jnp.log1p(((y - location) / scale) ** 2 / df)
+
+    def information(self, y: Array, location: Any, *arguments: Array) -> Information:
+        df, scale = arguments
+        of_df = 3.5 / (df**2 * (df + 1) * (df + 3))  # a rational stand-in for a difference of trigammas
+        return [(location, (df + 1) / (df + 3) / scale**2), (scale, 2 * df / (df + 3) / scale**2), (df, of_df)]
+
+
+class _Counts(Likelihood):
+    def location(self, params: Any, data: Any) -> tuple[Array, Array]:
+        """The mean and its logarithm."""
+        mean, exponent = _with_argument_of("exp", self.predict, params, data)
+        return mean, _edge_log(mean) if exponent is None else exponent
+
+
+@dataclass(frozen=True, eq=False)
+class Poisson(_Counts):
+    """Counts need not be whole numbers."""
+
+    def logpdf(self, y: Array, location: Any, *arguments: Array) -> Array:
+        mean, log_mean = location
+        return _times(y, log_mean) - mean - gammaln(y + 1) + _require((y >= 0) & (mean >= 0))
+
+    def information(self, y: Array, location: Any, *arguments: Array) -> Information:
+        mean, log_mean = location
+        return [(log_mean, mean)]
+
+
+@dataclass(frozen=True, eq=False)
+class NegativeBinomial(_Counts):
+    """The variance is mean + mean^2 / size. As `size` grows, this tends to the Poisson with no loss of digits."""
+
+    size: Any
+
+    def logpdf(self, y: Array, location: Any, *arguments: Array) -> Array:
+        (mean, log_mean), (size,) = location, arguments
+        spread = _log_rising(size, y) - (size + y) * jnp.log1p(mean / size)
+        return _times(y, log_mean) + spread - gammaln(y + 1) + _require((y >= 0) & (mean >= 0) & (size > 0))
+
+    def information(self, y: Array, location: Any, *arguments: Array) -> Information:
+        (mean, log_mean), (size,) = location, arguments
+        # That of the size has no closed form. This is its limit for a large size.
+        return [(log_mean, mean * size / (mean + size)), (size, 0.5 * (mean / (size * (mean + size))) ** 2)]
+
+
+class _Successes(Likelihood):
+    def location(self, params: Any, data: Any) -> tuple[Array, Array, Array]:
+        """The probability p, log p and log(1 - p)."""
+        p, logit = _with_argument_of("logistic", self.predict, params, data)
+        if logit is None:
+            return p, _edge_log(p), jnp.where(p == 1, -jnp.inf, jnp.log1p(-jnp.where(p == 1, 0, p)))
+        return p, -jnp.logaddexp(0, -logit), -jnp.logaddexp(0, logit)
+
+    def logpdf(self, y: Array, location: Any, *arguments: Array) -> Array:
+        p, log_p, log_q = location
+        trials = arguments[0] if arguments else 1.0
+        ways = gammaln(trials + 1) - gammaln(y + 1) - gammaln(trials - y + 1) if arguments else 0.0
+        valid = (y >= 0) & (y <= trials) & (p >= 0) & (p <= 1)
+        return _times(y, log_p) + _times(trials - y, log_q) + ways + _require(valid)
+
+    def information(self, y: Array, location: Any, *arguments: Array) -> Information:
+        _, log_p, log_q = location
+        return [(log_p - log_q, (arguments[0] if arguments else 1.0) * jnp.exp(log_p + log_q))]
+
+
+@dataclass(frozen=True, eq=False)
+class Bernoulli(_Successes):
+    """`predict` gives the probability of a 1."""
+
+
+@dataclass(frozen=True, eq=False)
+class Binomial(_Successes):
+    """`predict` gives the probability of a success in each of `trials`."""
+
+    trials: Any
+
+
+def _with_argument_of(primitive: str, predict: Callable[..., Any], params: Any, data: Any) -> tuple[Array, Any]:
+    """The prediction and, if `primitive` was its last operation, that operation's argument.
+
+    exp(-800) and expit(40) round to 0 and 1, but their arguments still give the right log probability.
+    """
+    closed = jax.make_jaxpr(lambda: jnp.asarray(predict(params, data), float))()
+    seen = []
+
+    def apply(equation: Any, inputs: list[Any]) -> list[Any]:
+        outputs = bind(equation, inputs)
+        if equation.primitive.name == primitive:
+            seen.append((outputs[0], inputs[0]))
+        elif equation.primitive.name == "convert_element_type":
+            seen.extend([(outputs[0], argument) for result, argument in seen if result is inputs[0]])
+        return outputs
+
+    (mean,) = replay(closed.jaxpr, closed.consts, [], apply)
+    return jnp.asarray(mean), next((jnp.asarray(argument) for result, argument in seen if result is mean), None)
+
+
+def _edge_log(x: Array) -> Array:
+    """log x, with a finite derivative at 0, where `_times` may discard it."""
+    return jnp.where(x == 0, -jnp.inf, jnp.log(jnp.where(x == 0, 1, x)))
+
+
+def _times(count: Any, logarithm: Array) -> Array:
+    """count * logarithm, where 0 * log 0 is 0."""
+    return count * jnp.where(count == 0, 0, logarithm)
+
+
+def _require(valid: Array) -> Array:
+    return jnp.where(valid, 0.0, -jnp.inf)
+
+
+def _log_rising(a: Array, k: Array) -> Array:
+    """lgamma(a + k) - lgamma(a) - k log a, which tends to 0 as `a` grows, without the cancellation."""
+    large = a >= 10
+    big, small = jnp.where(large, a, 10.0), jnp.where(large, 1.0, a)
+    series = (big + k - 0.5) * jnp.log1p(k / big) - k + stirling_remainder(big + k) - stirling_remainder(big)
+    return jnp.where(large, series, gammaln(small + k) - gammaln(small) - k * jnp.log(small))

@@ -1,0 +1,1 @@
+"""From a `Model` to one flat negative log posterior."""

@@ -1,0 +1,121 @@
+"""The flat vectors behind a pytree of parameters.
+
+`flat` holds every parameter in the user's units. `z` holds the box coordinates of those that are not fixed.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmap import constraints
+from jaxmap.constraints import Constraint
+from jaxmap.names import element_names, named_leaves
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The structure and the shapes of the parameters. Its methods keep any leading problem axes."""
+
+    tree: Any
+    leaves: tuple[tuple[str, tuple[int, ...]], ...]
+
+    @classmethod
+    def of(cls, params: Any) -> "Layout":
+        shapes = tuple((name, np.shape(leaf)) for name, leaf in named_leaves(params).items())
+        return cls(jax.tree.structure(params), shapes)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return dict(self.leaves)
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(shape) for _, shape in self.leaves)
+
+    @property
+    def names(self) -> list[str]:
+        return element_names(self.shapes)
+
+    def example(self, dtype: np.dtype) -> Any:
+        return self.tree.unflatten([jax.ShapeDtypeStruct(shape, dtype) for _, shape in self.leaves])
+
+    def split(self, flat: Any) -> list[Any]:
+        return _split(flat, [shape for _, shape in self.leaves])
+
+    def unflatten(self, flat: Any) -> Any:
+        return self.tree.unflatten(self.split(flat))
+
+
+def flatten(tree: Any) -> Array:
+    return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def _split(flat: Any, shapes: list[tuple[int, ...]]) -> list[Any]:
+    ends = np.cumsum([0] + [math.prod(shape) for shape in shapes]).tolist()
+    return [flat[..., a:b].reshape(flat.shape[:-1] + s) for a, b, s in zip(ends, ends[1:], shapes, strict=False)]
+
+
+class Limits(NamedTuple):
+    """For each box coordinate, its bounds and the term weight * |z - centre| of a Laplace prior."""
+
+    lower: Array
+    upper: Array
+    weight: Array
+    centre: Array
+
+
+@dataclass(frozen=True)
+class Coordinates:
+    """The maps between `z` and the parameters. It holds no numbers, so equal models share compiled programs."""
+
+    layout: Layout
+    maps: tuple[Constraint | None, ...]  # for each leaf, or None if it is fixed
+    bounded: bool
+    kinked: bool
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(shape) for shape in self._box_shapes())
+
+    @property
+    def is_identity(self) -> bool:
+        return all(constraint is constraints.real for constraint in self.maps)
+
+    def _box_shapes(self) -> list[tuple[int, ...]]:
+        return [c.box_shape(s) for c, (_, s) in zip(self.maps, self.layout.leaves, strict=True) if c is not None]
+
+    def _each(self, *vectors: Array) -> Iterator[tuple[Any, ...]]:
+        """Each free leaf's constraint, with its part of each vector of box coordinates."""
+        free = [constraint for constraint in self.maps if constraint is not None]
+        return zip(free, *(_split(vector, self._box_shapes()) for vector in vectors), strict=True)
+
+    def _merge(self, free: list[Array], flat: Array) -> Any:
+        values, others = iter(free), self.layout.split(flat)
+        leaves = [other if c is None else next(values) for c, other in zip(self.maps, others, strict=True)]
+        return self.layout.tree.unflatten(leaves)
+
+    def params(self, z: Array, flat: Array) -> Any:
+        """The parameters at `z`. The fixed ones come from `flat`."""
+        return self._merge([constraint.to_value(part) for constraint, part in self._each(z)], flat)
+
+    def to_box(self, flat: Array) -> Array:
+        return flatten([c.to_box(v) for c, v in zip(self.maps, self.layout.split(flat), strict=True) if c is not None])
+
+    def redundant(self, z: Array) -> Array:
+        return flatten([constraint.redundant(part) for constraint, part in self._each(z)])
+
+    def folded(self, before: Array, after: Array) -> Array:
+        return flatten([constraint.folded(*parts) for constraint, *parts in self._each(before, after)])
+
+    def at_bound(self, on_edge: Array) -> Array:
+        flags = [constraint.at_bound(part) for constraint, part in self._each(on_edge)]
+        return flatten(self._merge(flags, jnp.zeros(self.layout.size, bool)))
+
+    def log_jacobian(self, z: Array, of_bounds: Array) -> Array:
+        return sum((constraint.log_jacobian(*parts) for constraint, *parts in self._each(z, of_bounds)), jnp.zeros(()))

@@ -1,0 +1,55 @@
+"""A model, traced for data of given shapes, in the form that compiled programs take as an argument."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from jaxmap import likelihoods
+from jaxmap.model import Model
+from jaxmap.objective.coordinates import Coordinates
+from jaxmap.objective.support import Support
+from jaxmap.objective.tracing import Traced, entries_that_hide_nan
+
+Tracer = Callable[[Callable[[Any, Any], Any]], Traced]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Posterior:
+    """Functions of `(params, data)`. Two posteriors with the same tree structure share compiled programs."""
+
+    log_likelihood: Traced
+    log_prior: Traced  # without the kinks of Laplace priors
+    limits: Traced | None  # if there are bounds or kinks
+    whitened: Traced | None  # if the likelihood knows its Fisher information
+    misfit: Traced | None  # if the noise is estimated
+    coordinates: Coordinates = field(metadata={"static": True})
+    jacobian: bool = field(metadata={"static": True})
+
+    @property
+    def functions(self) -> list[Traced]:
+        return [f for f in (self.log_likelihood, self.log_prior, self.limits, self.whitened, self.misfit) if f]
+
+    @property
+    def reads(self) -> set[str]:
+        return {name for function in self.functions for name in function.graph.reads}
+
+    @property
+    def hide_nan(self) -> list[str]:
+        return sorted(entries_that_hide_nan(self.log_likelihood.graph) | entries_that_hide_nan(self.log_prior.graph))
+
+
+def trace_posterior(model: Model, support: Support, jacobian: bool, trace: Tracer) -> Posterior:
+    coordinates, family = support.coordinates(), model.log_likelihood
+    estimated = isinstance(family, likelihoods.Normal) and family.scale is None
+    return Posterior(
+        log_likelihood=trace(model.total_log_likelihood),
+        log_prior=trace(support.smooth_log_prior(model)),
+        limits=trace(support.limits) if coordinates.bounded or coordinates.kinked else None,
+        whitened=trace(family.whitened) if isinstance(family, likelihoods.Likelihood) else None,
+        misfit=trace(family.misfit) if isinstance(family, likelihoods.Normal) and estimated else None,
+        coordinates=coordinates,
+        jacobian=jacobian and coordinates.bounded,
+    )

@@ -1,0 +1,140 @@
+"""One problem's negative log posterior, as the solvers see it: a function of one flat vector."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmap.objective.coordinates import Limits, flatten
+from jaxmap.objective.posterior import Posterior
+from jaxmap.objective.rewrite import with_fast_functions
+
+
+class Problem:
+    """A posterior with its data. Points are box coordinates `z`, or unconstrained coordinates `u`.
+
+    `lower` and `upper` lie a rounding error inside the true edges, so that terms such as 0 log 0 stay finite.
+    `start` holds all the flattened parameters, and supplies the fixed ones.
+    """
+
+    def __init__(self, posterior: Posterior, data: dict[str, Any], start: Array, *, on_cpu: bool) -> None:
+        self.posterior, self.data, self.start, self.on_cpu = posterior, data, start, on_cpu
+        self.coordinates = posterior.coordinates
+        self.has_edges = posterior.limits is not None
+        zeros = jnp.zeros(self.coordinates.size, start.dtype)
+        self.limits = Limits(zeros - jnp.inf, zeros + jnp.inf, zeros, zeros)
+        if posterior.limits:
+            self.limits = posterior.limits(self.coordinates.layout.unflatten(start), data)
+        self.lower = self.limits.lower + self.margin(self.limits.lower)
+        self.upper = self.limits.upper - self.margin(self.limits.upper)
+
+    @staticmethod
+    def margin(edge: Array) -> Array:
+        smallest = 1e-75 if edge.dtype == jnp.float64 else 1e-18
+        return jnp.where(jnp.isfinite(edge), jnp.maximum(jnp.abs(edge) * jnp.finfo(edge.dtype).eps, smallest), 0)
+
+    def fast(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a function once all its derivatives have been taken."""
+        return with_fast_functions(function) if self.on_cpu and self.start.dtype == jnp.float64 else function
+
+    def first_point(self) -> Array:
+        """The start in box coordinates, or NaN if it lies outside the constraints."""
+        z = self.coordinates.to_box(self.start)
+        if not self.has_edges:
+            return z
+        inside = (z >= self.limits.lower) & (z <= self.limits.upper) & (self.limits.lower < self.limits.upper)
+        return jnp.where(inside, jnp.clip(z, self.lower, self.upper), jnp.nan)
+
+    def params(self, z: Array) -> Any:
+        return self.coordinates.params(z, self.start)
+
+    def log_likelihood(self, z: Array) -> Array:
+        return self.posterior.log_likelihood(self.params(z), self.data)
+
+    def log_prior(self, z: Array) -> Array:
+        return self.posterior.log_prior(self.params(z), self.data) - self.kinks(z)
+
+    def kinks(self, z: Array) -> Any:
+        return jnp.sum(self.limits.weight * jnp.abs(z - self.limits.centre)) if self.coordinates.kinked else 0.0
+
+    def penalty(self, z: Array) -> Array:
+        """The smooth terms other than the likelihood."""
+        penalty = -self.posterior.log_prior(self.params(z), self.data)
+        return penalty - self.log_jacobian(z) if self.posterior.jacobian else penalty
+
+    def value(self, z: Array) -> Array:
+        return self.penalty(z) + self.kinks(z) - self.log_likelihood(z)
+
+    def whitened(self, z: Array) -> Array:
+        assert self.posterior.whitened is not None
+        return flatten(self.posterior.whitened(self.params(z), self.data))
+
+    def near(self, z: Array) -> "Local":
+        if self.posterior.misfit is None:
+            return Local(self, 1.0, 0.0)
+        misfit = self.fast(self.posterior.misfit)(self.params(z), self.data)
+        return Local(self, misfit.variance, misfit.rounding)
+
+    def _room(self, z: Array) -> tuple[Array, Array, Array]:
+        """The distances to both edges and between them, with 1 in place of any that is infinite."""
+        lower, upper = self.limits.lower, self.limits.upper
+        below, above = jnp.where(jnp.isfinite(lower), z - lower, 1), jnp.where(jnp.isfinite(upper), upper - z, 1)
+        return below, above, jnp.where(jnp.isfinite(upper - lower), upper - lower, 1)
+
+    def log_stretch(self, z: Array) -> Array:
+        """log dz/du, for each coordinate."""
+        below, above, width = self._room(z)
+        return jnp.log(below) + jnp.log(above) - jnp.log(width)
+
+    def log_jacobian(self, z: Array) -> Array:
+        return self.coordinates.log_jacobian(z, self.log_stretch(z))
+
+    def unconstrain(self, z: Array) -> Array:
+        """A log or a logit of each bounded coordinate. One on an edge is moved a little inside."""
+        if not self.coordinates.bounded:
+            return z
+        below, above, width = self._room(z)
+        below, above = jnp.where(z <= self.lower, 0.01 * width, below), jnp.where(z >= self.upper, 0.01 * width, above)
+        return jnp.where(jnp.isfinite(self.lower) | jnp.isfinite(self.upper), jnp.log(below / above), z)
+
+    def constrain(self, u: Array) -> Array:
+        if not self.coordinates.bounded:
+            return u
+        has_lower, has_upper = jnp.isfinite(self.lower), jnp.isfinite(self.upper)
+        width = self._room(u)[2]
+        upwards = has_lower & ~(has_upper & (u > 0))  # measured from the nearer edge, which keeps it inside
+        growth = jnp.exp(jnp.where(upwards, u, jnp.where(has_upper, -u, 0)))
+        distance = jnp.where(has_lower & has_upper, width * growth / (1 + growth), growth)
+        return jnp.where(upwards, self.lower + distance, jnp.where(has_upper, self.upper - distance, u))
+
+    def unconstrained_value(self, u: Array) -> Array:
+        """The same function over `u`. Its minimum is the same mode, unless that lies on an edge."""
+        if self.coordinates.is_identity:
+            return self.value(self.constrain(u))
+        held = self.coordinates.redundant(self.first_point())
+        return self.value(self.constrain(jnp.where(held, jax.lax.stop_gradient(u), u)))
+
+
+class Local(NamedTuple):
+    """The objective for one step, in which any estimated noise variance is held at its present value.
+
+    It is multiplied by that variance, the `dispersion`, so that its curvature keeps its size as the fit improves.
+    Since the logarithm is concave, a step that lowers it also lowers n/2 log RSS - log prior.
+    """
+
+    problem: Problem
+    dispersion: Any
+    rounding: Any
+
+    def penalty(self, z: Array) -> Array:
+        return self.dispersion * self.problem.penalty(z)
+
+    def smooth(self, z: Array) -> Array:
+        problem, misfit = self.problem, self.problem.posterior.misfit
+        fit = misfit(problem.params(z), problem.data).half_squares if misfit else -problem.log_likelihood(z)
+        return fit + self.penalty(z)
+
+    def kinks(self, z: Array) -> Any:
+        return self.dispersion * self.problem.kinks(z)

@@ -1,0 +1,206 @@
+"""Normalised priors, for `Model(log_likelihood, {"name": prior})`.
+
+An argument is a number, an array, or a string that names an entry of `data` or another parameter.
+A prior brings its own support, so `{"k": Gamma(3, 2)}` needs no constraint.
+"""
+
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy import special, stats
+
+from jaxmap import constraints
+from jaxmap.constraints import Constraint
+from jaxmap.names import look_up
+
+
+@dataclass(frozen=True, eq=False)
+class Prior:
+    """The base class. A prior lists its arguments as fields, and `logpdf` receives their values in that order."""
+
+    positive_arguments: ClassVar[tuple[str, ...]] = ("scale",)
+
+    def __post_init__(self) -> None:
+        for name, value in self.arguments().items():
+            if isinstance(value, int | float | list | tuple | np.ndarray | np.number):
+                rule = "positive and finite" if name in self.positive_arguments else "finite"
+                if not np.all(np.isfinite(value)) or (rule != "finite" and np.any(np.less_equal(value, 0))):
+                    raise ValueError(f"{type(self).__name__}'s {name} is {value!r}, but it must be {rule}.")
+
+    def arguments(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @property
+    def support(self) -> Constraint:
+        return constraints.real
+
+    def logpdf(self, x: Array, *arguments: Array) -> Array:
+        raise NotImplementedError
+
+    def log_density(self, x: Any, params: Any = None, data: Any = None) -> Array:
+        """The log density of `x`, summed over its elements. Named arguments come from `params` and `data`."""
+        x = jnp.asarray(x, float)
+        values = {name: look_up(value, params, data or {}) for name, value in self.arguments().items()}
+        terms = self.logpdf(x, *values.values())
+        if terms.size > x.size:
+            shapes = {name: value.shape for name, value in values.items()}
+            raise ValueError(f"{type(self).__name__}'s arguments {shapes} are larger than its parameter {x.shape}.")
+        valid = [jnp.all(values[name] > 0) for name in self.positive_arguments if name in values]
+        return jnp.sum(terms) + jnp.where(jnp.all(jnp.array(valid)), 0.0, jnp.nan)
+
+
+class _OnPositives(Prior):
+    @property
+    def support(self) -> Constraint:
+        return constraints.positive
+
+
+@dataclass(frozen=True, eq=False)
+class Normal(Prior):
+    loc: Any = 0.0
+    scale: Any = 1.0
+
+    def logpdf(self, x: Array, *arguments: Array) -> Array:
+        return stats.norm.logpdf(x, *arguments)
+
+
+@dataclass(frozen=True, eq=False)
+class MultivariateNormal(Prior):
+    """Over the last axis."""
+
+    loc: Any
+    covariance: Any
+
+    def logpdf(self, x: Array, *arguments: Array) -> Array:
+        loc, covariance = arguments
+        if covariance.shape[-2:] != x.shape[-1:] * 2 or not x.ndim:
+            raise ValueError(f"MultivariateNormal's covariance {covariance.shape} does not suit a vector {x.shape}.")
+        return jnp.asarray(stats.multivariate_normal.logpdf(x - loc, jnp.zeros(x.shape[-1]), covariance))
+
+
+@dataclass(frozen=True, eq=False)
+class LogNormal(_OnPositives):
+    """log x is normal with this `loc` and `scale`."""
+
+    loc: Any = 0.0
+    scale: Any = 1.0
+
+    def logpdf(self, x: Array, *arguments: Array) -> Array:
+        return jnp.where(x <= 0, -jnp.inf, stats.norm.logpdf(jnp.log(x), *arguments) - jnp.log(x))
+
+
+@dataclass(frozen=True, eq=False)
+class HalfNormal(_OnPositives):
+    scale: Any = 1.0
+
+    def logpdf(self, x: Array, *arguments: Array) -> Array:
+        return jnp.where(x < 0, -jnp.inf, stats.norm.logpdf(x, 0, *arguments) + np.log(2))
+
+
+@dataclass(frozen=True, eq=False)
+class StudentT(Prior):
+    df: Any
+    loc: Any = 0.0
+    scale: Any = 1.0
+    positive_arguments = ("df", "scale")
+
+    def logpdf(self, x: Array, *arguments: Array) -> Array:
+        return stats.t.logpdf(x, *arguments)
+
+
+@dataclass(frozen=True, eq=False)
+class Cauchy(Prior):
+    loc: Any = 0.0
+    scale: Any = 1.0
+
+    def logpdf(self, x: Array, *arguments: Array) -> Array:
+        return stats.cauchy.logpdf(x, *arguments)
+
+
+@dataclass(frozen=True, eq=False)
+class Laplace(Prior):
+    """The lasso: the solver treats the kink at `loc` as a bound, so modes there are exact."""
+
+    loc: Any = 0.0
+    scale: Any = 1.0
+
+    def logpdf(self, x: Array, *arguments: Array) -> Array:
+        return stats.laplace.logpdf(x, *arguments)
+
+
+@dataclass(frozen=True, eq=False)
+class Gamma(_OnPositives):
+    """Proportional to x^(shape - 1) exp(-rate x)."""
+
+    shape: Any
+    rate: Any = 1.0
+    positive_arguments = ("shape", "rate")
+
+    def logpdf(self, x: Array, *arguments: Array) -> Array:
+        shape, rate = arguments
+        return stats.gamma.logpdf(x, shape, scale=1 / rate)
+
+
+@dataclass(frozen=True, eq=False)
+class InverseGamma(_OnPositives):
+    """Proportional to x^(-shape - 1) exp(-scale / x)."""
+
+    shape: Any
+    scale: Any = 1.0
+    positive_arguments = ("shape", "scale")
+
+    def logpdf(self, x: Array, *arguments: Array) -> Array:
+        shape, scale = arguments
+        return jnp.where(x <= 0, -jnp.inf, stats.gamma.logpdf(1 / x, shape, scale=1 / scale) - 2 * jnp.log(x))
+
+
+@dataclass(frozen=True, eq=False)
+class Beta(Prior):
+    alpha: Any
+    beta: Any
+    positive_arguments = ("alpha", "beta")
+
+    @property
+    def support(self) -> Constraint:
+        return constraints.interval(0.0, 1.0)
+
+    def logpdf(self, x: Array, *arguments: Array) -> Array:
+        return stats.beta.logpdf(x, *arguments)
+
+
+@dataclass(frozen=True, eq=False)
+class Dirichlet(Prior):
+    """Over the last axis. One number serves every element."""
+
+    concentration: Any
+    positive_arguments = ("concentration",)
+
+    @property
+    def support(self) -> Constraint:
+        return constraints.simplex
+
+    def logpdf(self, x: Array, *arguments: Array) -> Array:
+        # jax.scipy's version takes the first axis, and rules out the edge.
+        alpha = jnp.broadcast_to(arguments[0], x.shape)
+        return jnp.sum(special.xlogy(alpha - 1, x) - special.gammaln(alpha), -1) + special.gammaln(alpha.sum(-1))
+
+
+@dataclass(frozen=True, eq=False)
+class Uniform(Prior):
+    low: Any = 0.0
+    high: Any = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        constraints.interval(self.low, self.high)
+
+    @property
+    def support(self) -> Constraint:
+        return constraints.interval(self.low, self.high)
+
+    def logpdf(self, x: Array, *arguments: Array) -> Array:
+        low, high = arguments
+        return jnp.where((x < low) | (x > high), -jnp.inf, -jnp.log(high - low))

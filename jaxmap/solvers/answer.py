@@ -1,0 +1,81 @@
+"""From the last state of `Newton` to what the user is told, in the user's units."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmap.objective.coordinates import flatten
+from jaxmap.objective.problem import Local, Problem
+from jaxmap.solvers.active_set import on_edge
+from jaxmap.solvers.curvature import quadratic_model
+from jaxmap.solvers.linalg import gram
+from jaxmap.status import Status
+
+
+class Ending(NamedTuple):
+    """The first fields of Newton's state."""
+
+    x: Array
+    previous: Array
+    whitener: Array
+    status: Array
+    steps: Array
+
+
+class Answer(NamedTuple):
+    """One problem's result, over the flattened parameters. A field that does not apply is `None`."""
+
+    params: Array
+    std_errors: Array
+    covariance: Array | None
+    at_bound: Array
+    log_likelihood: Array
+    log_posterior: Array
+    objective: Array  # what was minimised, by which rival modes are ranked
+    status: Array
+    steps: Array
+    noise_scale: Array | None
+    degrees_of_freedom: Array | None
+    modes_found: Array | None = None  # with several starts
+
+
+def make_answer(problem: Problem, ending: Ending, *, errors: bool, by_qr: bool) -> Answer:
+    z, whitener, status = ending.x, ending.whitener, ending.status
+    coordinates, limits = problem.coordinates, problem.limits
+    for name in problem.posterior.hide_nan:
+        status = jnp.where(jnp.isnan(problem.data[name]).any(), jnp.int8(Status.NON_FINITE), status)
+    folded = coordinates.folded(ending.previous, z) & (status == Status.CONVERGED)
+    edge = on_edge(problem, z) | folded
+
+    noise_scale = freedom = None
+    if problem.posterior.misfit:
+        misfit = problem.fast(problem.posterior.misfit)(problem.params(z), problem.data)
+        moving = ~edge & ~coordinates.redundant(z)
+        freedom = misfit.count - jnp.sum(moving, dtype=z.dtype)
+        variance = misfit.variance * misfit.count / freedom
+        noise_scale = jnp.where(freedom > 0, jnp.sqrt(variance), jnp.nan)
+        status = jnp.where((freedom <= 0) & (status != Status.NON_FINITE), jnp.int8(Status.NOT_IDENTIFIED), status)
+        # Gauss-Newton errors with RSS / (n - k), as least-squares programs give.
+        *_, curvature = quadratic_model(Local(problem, variance, 0.0), z, exact=False, by_qr=by_qr)
+        whitener = noise_scale * curvature.whitener(moving, jnp.zeros_like(z))
+
+    def logs(z: Array) -> tuple[Array, Array, Array]:
+        log_likelihood, log_prior = problem.log_likelihood(z), problem.log_prior(z)
+        log_jacobian = problem.log_jacobian(z) if problem.posterior.jacobian else 0.0
+        return log_likelihood, log_likelihood + log_prior, -(log_likelihood + log_prior + log_jacobian)
+
+    def to_flat(z: Array) -> Array:
+        return flatten(problem.params(z))
+
+    exact = jnp.where(z <= problem.lower, limits.lower, jnp.where(z >= problem.upper, limits.upper, z))
+    exact = jnp.where(folded, 0, exact) if problem.has_edges else z
+    at_bound = coordinates.at_bound(edge) & (status != Status.NON_FINITE)
+    if not coordinates.is_identity:
+        whitener = jax.jacfwd(to_flat)(exact) @ whitener
+    known = (status == Status.CONVERGED) & ~at_bound
+    std_errors = jnp.where(known, jnp.sqrt(jnp.sum(whitener**2, -1)), jnp.nan)
+    covariance = jnp.where(known[:, None] & known, gram(whitener), jnp.nan) if errors else None
+    params, *values = (jnp.where(status == Status.NON_FINITE, jnp.nan, v) for v in (to_flat(exact), *problem.fast(logs)(z)))
+    return Answer(params, std_errors, covariance, at_bound, *values, status, ending.steps, noise_scale, freedom)  # type: ignore[arg-type]

@@ -1,0 +1,68 @@
+"""Dense BFGS, started from the exact Hessian so that its path does not depend on the parameters' units."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmap.objective.problem import Problem
+from jaxmap.solvers.base import Goal, Solver
+from jaxmap.solvers.linalg import choose, dot, expand, gram, inverse_root
+from jaxmap.solvers.line_search import judge_trial
+
+
+class State(NamedTuple):
+    x: Array
+    value: Array
+    gradient: Array
+    inverse: Array  # of the Hessian, as estimated
+    direction: Array
+    fraction: Array  # of the direction to try next
+    steps: Array
+    done: Array
+
+
+@dataclass(frozen=True)
+class BFGS(Solver):
+    """With s the step and y the change in the gradient, the inverse Hessian M is updated as
+
+        M <- (I - s y'/s'y) t M (I - y s'/s'y) + s s'/s'y,    t = max(1, s'y / y'My).
+
+    The factor t is Al-Baali's self-scaling: BFGS alone is slow to correct steps that are too short.
+    """
+
+    def init(self, problem: Problem, z: Array) -> State:
+        x = problem.unconstrain(z)
+        value, gradient, hessian = problem.fast(lambda u: expand(problem.unconstrained_value, u))(x)
+        diagonal = jnp.abs(jnp.diag(hessian))
+        diagonal = jnp.where((diagonal > 0) & jnp.isfinite(diagonal), diagonal, 1 / jnp.maximum(x * x, 1))
+        inverse = gram(inverse_root(hessian + jnp.diag(jnp.sqrt(jnp.finfo(x.dtype).eps) * diagonal)))
+        inverse = jnp.where(jnp.isfinite(inverse.sum()), inverse, jnp.diag(1 / diagonal))
+        direction = -dot(inverse, gradient)
+        hopeless = ~jnp.isfinite(value + direction.sum())
+        return State(x, value, gradient, inverse, direction, jnp.ones_like(value), jnp.int32(0), hopeless)
+
+    def step(self, problem: Problem, state: State, goal: Goal) -> State:
+        s = state.fraction * state.direction
+        value, gradient = problem.fast(jax.value_and_grad(problem.unconstrained_value))(state.x + s)
+        accepted, shrink = judge_trial(state.value, value, dot(state.gradient, s), dot(gradient, s))
+
+        y = gradient - state.gradient
+        moved = dot(state.inverse, y)
+        sy, ymy = dot(s, y), dot(y, moved)
+        curved = accepted & (sy > 0)
+        growth = jnp.where(curved, jnp.clip(sy / ymy, 1, 10), jnp.where(accepted, 2, 1))
+        half = jnp.where(curved, (0.5 * (1 + growth * ymy / sy) * s - growth * moved) / sy, 0)
+        inverse = growth * state.inverse + s[:, None] * half + half[:, None] * s
+
+        x, value, gradient = choose(accepted, (state.x + s, value, gradient), state[:3])
+        direction = -dot(inverse, gradient)
+        fraction = jnp.where(accepted, 1, state.fraction * shrink)
+        squared_decrement = -dot(gradient, direction)
+        arrived = accepted & (squared_decrement <= goal.tolerance**2)
+        lost = ~(fraction * squared_decrement > 1e-4 * goal.tolerance**2)
+        done = arrived | lost | (state.steps + 1 >= goal.max_steps)
+        x = jnp.where(arrived & (squared_decrement > 0), x + direction, x)
+        return State(x, value, gradient, inverse, direction, fraction, state.steps + 1, done)

@@ -1,0 +1,96 @@
+"""Quadratic models of the objective: the exact Hessian or the Fisher information, as a matrix or as its root."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmap.objective.problem import Local
+from jaxmap.solvers.active_set import Face, find_face
+from jaxmap.solvers.linalg import dot, expand, gram, inverse_root, invert_triangle
+
+
+class Matrix(NamedTuple):
+    """The curvature H itself. It is cheap, and loses as many digits as H is ill-conditioned."""
+
+    matrix: Array
+    diagonal: Array
+    sound: Array  # false if this is not the curvature that was asked for
+    least_damping: float  # H counts as singular within this share of its diagonal
+
+    def times(self, vector: Array) -> Array:
+        return dot(self.matrix, vector)
+
+    def whitener(self, moving: Array, damping: Array) -> Array:
+        """W with W W' = inverse(H + diag(damping)) over the moving coordinates, or NaN if that is not definite."""
+        matrix = jnp.where(moving[:, None] & moving, self.matrix, 0) + jnp.diag(jnp.where(moving, damping, 1))
+        return inverse_root(matrix) * moving
+
+
+class Root(NamedTuple):
+    """R with R'R = H, found by QR, which loses half as many digits."""
+
+    root: Array
+    diagonal: Array
+    sound: Array
+    least_damping: float
+
+    def times(self, vector: Array) -> Array:
+        return (self.root @ vector) @ self.root
+
+    def whitener(self, moving: Array, damping: Array) -> Array:
+        return invert_triangle(_stacked_root(self.root, moving, damping)) * moving[:, None] * moving
+
+
+def _stacked_root(rows: Array, moving: Array, damping: Array) -> Array:
+    stack = jnp.concatenate([jnp.where(moving, rows, 0), jnp.diag(jnp.sqrt(jnp.where(moving, damping, 1)))])
+    return jnp.linalg.qr(stack, mode="r")
+
+
+Curvature = Matrix | Root
+
+
+def is_regular(whitener: Array, diagonal: Array, least_damping: float) -> Array:
+    """Whether no variance is inflated, by correlation with the others, beyond what the arithmetic resolves."""
+    return jnp.all(jnp.sum(whitener**2, -1) * jnp.abs(diagonal) * least_damping < 1)
+
+
+def quadratic_model(local: Local, z: Array, *, exact: bool, by_qr: bool) -> tuple[Array, Array, Face, Curvature]:
+    """The smooth value and gradient, the face, and the exact Hessian or else the Fisher information plus the prior's."""
+    problem = local.problem
+    structured = problem.posterior.whitened is not None
+    # A structured likelihood has QR to fall back on, and does so before the matrix costs it many digits.
+    least = 1e-4 if z.dtype == jnp.float32 else 1e-22 if by_qr else 1e-10 if structured else 1e-13
+    if exact and not by_qr:
+        value, gradient, matrix = problem.fast(lambda z: expand(local.smooth, z))(z)
+    else:
+        value, gradient, columns, prior = problem.fast(lambda z: _fisher_parts(local, z))(z)
+        matrix = gram(columns) + prior
+    face = find_face(local, z, gradient, jnp.diag(matrix))
+    if not by_qr:
+        finite = jnp.isfinite(matrix)
+        sound = jnp.all(finite | ~(face.free[:, None] & face.free))
+        matrix = jnp.where(finite, matrix, 0)
+        return value, gradient, face, Matrix(matrix, jnp.diag(matrix), sound, least)
+
+    # In the basis that whitens the Fisher information, the curvature is near the identity and safe to form.
+    columns = jnp.where(face.free[:, None], columns, 0)
+    diagonal = jnp.sum(columns**2, -1) + jnp.where(face.free, jnp.maximum(jnp.diag(prior), 0), 0)
+    padding = jnp.where(diagonal > 0, jnp.maximum(jnp.diag(prior), 1e-30 * diagonal), 1e-150)
+    root = _stacked_root(columns.T, face.free, padding)
+    basis = invert_triangle(root).T * face.free[:, None] * face.free
+    if exact:
+        whitened = jnp.where(face.free, problem.fast(lambda z: expand(local.smooth, z, basis))(z)[2], 0) @ basis.T
+    else:
+        whitened = gram(basis @ columns) + basis @ jnp.where(face.free[:, None] & face.free, prior, 0) @ basis.T
+    correction = jnp.linalg.cholesky(whitened + jnp.diag(~face.free)).T
+    sound = jnp.isfinite(correction.sum()) & is_regular(basis.T, diagonal, least)
+    return value, gradient, face, Root(jnp.where(sound, correction @ root, root), diagonal, sound, least)
+
+
+def _fisher_parts(local: Local, z: Array) -> tuple[Array, Array, Array, Array]:
+    """The value, the gradient, a row per coordinate of the whitened Jacobian, and the prior's Hessian."""
+    value, gradient = jax.value_and_grad(local.smooth)(z)
+    columns = jax.vmap(lambda e: jax.jvp(local.problem.whitened, (z,), (e,))[1])(jnp.eye(z.size, dtype=z.dtype))
+    return value, gradient, jnp.where(jnp.isnan(columns), 0, columns), expand(local.penalty, z)[2]

@@ -1,0 +1,78 @@
+"""Dense algebra for one problem, written so that it vectorises across lanes when the matrices are tiny."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+
+TINY_MATRIX = 16  # up to this size, calls to BLAS and LAPACK cost more than their arithmetic
+
+
+def dot(a: Array, b: Array) -> Array:
+    """a @ b, where b is a vector."""
+    return jnp.sum(a * b, -1) if b.size <= TINY_MATRIX else a @ b
+
+
+def gram(a: Array) -> Array:
+    """a @ a.T"""
+    return jnp.sum(a[:, None] * a[None], -1) if len(a) <= TINY_MATRIX else a @ a.T
+
+
+def norm(a: Array) -> Array:
+    return jnp.sqrt(jnp.sum(a * a))
+
+
+def choose(condition: Array, chosen: Any, other: Any) -> Any:
+    """`jnp.where` over two pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+
+
+def expand(function: Callable[[Array], Array], x: Array, basis: Array | None = None) -> tuple[Array, Array, Array]:
+    """The value, the gradient, and the Hessian times each row of `basis`, which defaults to the identity."""
+    basis = jnp.eye(x.size, dtype=x.dtype) if basis is None else basis
+
+    def push(direction: Array) -> tuple[Array, Array, Array]:
+        (value, gradient), (_, product) = jax.jvp(jax.value_and_grad(function), (x,), (direction,))
+        return value, gradient, product
+
+    return jax.vmap(push, out_axes=(None, None, 0))(basis)
+
+
+def invert_triangle(upper: Array) -> Array:
+    return solve_triangular(upper, jnp.eye(len(upper), dtype=upper.dtype))
+
+
+def inverse_root(matrix: Array) -> Array:
+    """The upper-triangular W with W W' = inverse(matrix). It holds NaN unless the matrix is positive definite."""
+    if len(matrix) > TINY_MATRIX:
+        return invert_triangle(jnp.linalg.cholesky(matrix).T)
+    return _eliminate(matrix)
+
+
+@jax.custom_batching.custom_vmap
+def _eliminate(matrix: Array) -> Array:
+    return _eliminate_lanes(matrix[..., None])[..., 0]
+
+
+@_eliminate.def_vmap
+def _eliminate_batch(size: int, batched: Any, matrices: Array) -> tuple[Array, bool]:
+    return jnp.moveaxis(_eliminate_lanes(jnp.moveaxis(matrices, 0, -1)), -1, 0), True
+
+
+def _eliminate_lanes(table: Array) -> Array:
+    """Symmetric elimination in place, with lanes last: rows already passed hold W, the rest the Schur complement."""
+    size = len(table)
+    row, column = jnp.arange(size)[:, None, None], jnp.arange(size)[None, :, None]
+
+    def pivot(j: Array, table: Array) -> Array:
+        multiples = lax.dynamic_index_in_dim(table, j, 0)
+        multiples = multiples / lax.dynamic_index_in_dim(multiples, j, 1)
+        updated = jnp.where(row == j, -multiples, table - lax.dynamic_index_in_dim(table, j, 1) * multiples)
+        return jnp.where(column > j, updated, table)
+
+    table = lax.fori_loop(0, size, pivot, table)
+    pivots = jnp.sum(jnp.where(row == column, table, 0), 0)
+    return jnp.where(row < column, table, (row == column).astype(table.dtype)) / jnp.sqrt(pivots)

@@ -1,0 +1,54 @@
+"""What follows from the covariance: intervals, and the errors of derived quantities."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import special
+
+from jaxmap.engine.job import Job
+from jaxmap.solvers.answer import Answer
+
+
+def interval(flat: Answer, ends: tuple[np.ndarray, np.ndarray], level: float) -> tuple[np.ndarray, np.ndarray]:
+    if not isinstance(level, numbers.Real) or not 0 < level < 1:
+        raise ValueError(f"level is {level!r}, but it must lie between 0 and 1, such as 0.95.")
+    freedom, tail = flat.degrees_of_freedom, (1 + level) / 2
+    quantile = special.ndtri(tail) if freedom is None else special.stdtrit(freedom, tail)[:, None]
+    x, half = np.asarray(flat.params), quantile * np.asarray(flat.std_errors)
+
+    def end(move: np.ndarray, behind: np.ndarray, ahead: np.ndarray) -> np.ndarray:
+        """How far a step of this size in log(behind / ahead) moves x, given the room on either side."""
+        rate = 1 / behind + 1 / ahead
+        decay = np.exp(-move * rate)
+        return np.where((rate == 0) | (move == 0), move, -np.expm1(-move * rate) / (decay / behind + 1 / ahead))
+
+    with np.errstate(all="ignore"):
+        below, above = x - ends[0], ends[1] - x
+        low, high = np.maximum(x - end(half, above, below), ends[0]), np.minimum(x + end(half, below, above), ends[1])
+        return low.astype(x.dtype), high.astype(x.dtype)
+
+
+def derive(job: Job, flat: Answer, function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    """With J the function's Jacobian and C the covariance, the errors are the roots of the diagonal of J C J'."""
+
+    def with_errors(arguments: Any, data: Any) -> Any:
+        point, covariance = arguments
+
+        def values(x: Any) -> Any:
+            return jax.tree.map(lambda y: jnp.asarray(y, float), function(job.layout.unflatten(x), data))
+
+        def errors(slopes: Any) -> Any:
+            unknown = jnp.isnan(jnp.diag(covariance))
+            variance = jnp.sum(slopes @ jnp.nan_to_num(covariance) * slopes, -1)
+            lacking = jnp.any(unknown & (slopes != 0), -1) | unknown.all()
+            return jnp.where(lacking, jnp.nan, jnp.sqrt(jnp.maximum(variance, 0)))
+
+        return values(point), jax.tree.map(errors, jax.jacfwd(values)(point))
+
+    size = job.layout.size
+    covariance = np.broadcast_to(np.nan, (len(flat.params), size, size)) if flat.covariance is None else flat.covariance
+    return job.evaluate(with_errors, (flat.params, covariance))  # type: ignore[no-any-return]
