@@ -10,7 +10,7 @@ from jaxmap.solvers import BFGS, GaussNewton, Newton, Solver
 from jaxmap.status import Status
 
 SOLVERS: dict[str, Solver] = {"newton": Newton(), "gauss_newton": GaussNewton(), "bfgs": BFGS()}
-NEWTON_STEPS = 2000
+NEWTON_STEPS = 3000
 
 _FAILED = (Status.MAX_STEPS, Status.STALLED, Status.NOT_IDENTIFIED, Status.NO_MODE)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmap.objective.problem import Problem
-from jaxmap.solvers import verdict
+from jaxmap.solvers import diagnosis, verdict
 from jaxmap.solvers.base import Goal, Solver
 from jaxmap.solvers.curvature import quadratic_model
 from jaxmap.solvers.linalg import choose, dot
@@ -25,8 +25,8 @@ class State(NamedTuple):
     steps: Array
     done: Array
     region: Region
-    history: verdict.History
-    confirming: Array
+    history: diagnosis.History
+    schedule: verdict.Schedule
 
 
 @dataclass(frozen=True)
@@ -36,35 +36,36 @@ class Newton(Solver):
     by_qr: bool = False
 
     def init(self, problem: Problem, z: Array) -> State:
-        blank, no = jnp.zeros((z.size, z.size), z.dtype), jnp.array(False)
-        status = jnp.int8(Status.MAX_STEPS)
-        return State(z, z, blank, status, jnp.int32(0), no, empty_region(z), verdict.empty_history(z), no)
+        blank, status = jnp.zeros((z.size, z.size), z.dtype), jnp.int8(Status.MAX_STEPS)
+        memory = empty_region(z), diagnosis.empty_history(z), verdict.first_schedule(z)
+        return State(z, z, blank, status, jnp.int32(0), jnp.array(False), *memory)
 
     def step(self, problem: Problem, state: State, goal: Goal) -> State:
         z, local = state.x, problem.near(state.x)
         value, gradient, face, curvature = quadratic_model(local, z, exact=True, by_qr=self.by_qr)
-        floor = verdict.resolution(local, z, jnp.where(face.free, curvature.diagonal, 0))
-        handed_over = (state.region.radius == 0) & (state.steps > 0)
-        bold = jnp.where(state.confirming | handed_over, jnp.finfo(z.dtype).max, floor)
+        diagonal, at_rest = jnp.where(face.free, curvature.diagonal, 0), diagnosis.is_at_rest(state.history)
+        standard = verdict.set_standard(local, z, diagonal, goal.tolerance, at_rest)
+        bold = jnp.where(verdict.is_due(state.schedule), standard.decrement, standard.floor)
         proposal = propose(z, face, curvature, state.region, bold, problem.has_edges)
 
-        probe = verdict.plan_probe(z, face, proposal, floor, state.confirming)
+        probe = verdict.plan_probe(local, face, proposal, standard, state.schedule)
         differentiate = problem.fast(lambda x, v: jax.jvp(jax.value_and_grad(local.smooth), (x,), (v,)))
         (new_value, new_gradient), (_, bend) = differentiate(probe.point, probe.direction)
-        found = verdict.judge(local, z, face, proposal, probe, (gradient, new_gradient), bend, floor, goal.tolerance)
+        gradients = gradient, new_gradient
+        found = verdict.judge(local, z, face, curvature, proposal, standard, state.schedule, probe, gradients, bend)
 
         step = proposal.point - z
         value, new_value = value + local.kinks(z), new_value + local.kinks(probe.point)
         slope = dot(face.slope, step)
         new_slope = slope + dot(jnp.where(face.free, new_gradient - gradient, 0), step)
-        fall = jnp.where(found.quadratic, -0.5 * (slope + new_slope), decrease(value, new_value, slope, new_slope))
+        fall = jnp.where(found.quadratic, proposal.gain, decrease(value, new_value, slope, new_slope))
         # A step that ends against a wall, such as log x at its edge, is too long even if it ends lower.
         usable = jnp.isfinite(new_value + new_slope) & ~((new_slope > -1e6 * slope) & (new_slope > 1e6 * fall))
         accepted, region = resize(proposal, jnp.where(usable, fall, -jnp.inf), slope)
-        accepted, region = choose(state.confirming, (False, state.region), (accepted, region))
-        history = verdict.record(state.history, value, proposal, accepted)
+        accepted, region = choose(found.schedule.just_probed, (False, state.region), (accepted, region))
+        history = diagnosis.record(state.history, local, value, proposal, accepted, standard.floor)
 
-        give_up, failure = verdict.diagnose(history, local, z, proposal, found)
+        give_up, failure = diagnosis.diagnose(history, local, z, proposal)
         unbounded = found.verified & verdict.unbounded_at_edge(local, z, face, curvature.diagonal)
         endings = {
             Status.NON_FINITE: ~jnp.isfinite(value + face.slope.sum()),
@@ -77,7 +78,7 @@ class Newton(Solver):
         done = (status != Status.MAX_STEPS) | (state.steps + 1 >= goal.max_steps)
         x = jnp.where(accepted | found.verified, proposal.point, z)
         whitener = jnp.sqrt(local.dispersion) * proposal.whitener
-        return State(x, z, whitener, status.astype(jnp.int8), state.steps + 1, done, region, history, found.at_floor)
+        return State(x, z, whitener, status.astype(jnp.int8), state.steps + 1, done, region, history, found.schedule)
 
     def position(self, problem: Problem, x: Array) -> Array:
         return x

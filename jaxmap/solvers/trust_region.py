@@ -15,10 +15,7 @@ from jaxmap.solvers.linalg import choose, dot, norm
 from jaxmap.solvers.line_search import shrinkage
 
 _MAX_FACTORISATIONS = 24
-import os
-
-_MEMORY = float(os.environ.get("MEM", 1))
-_R0 = float(os.environ.get("R0", 1))
+_MEMORY = 0.9  # the share of the old metric that survives a step
 
 
 class Region(NamedTuple):
@@ -61,7 +58,7 @@ def propose(z: Array, face: Face, curvature: Curvature, region: Region, bold: Ar
     scale = jnp.sqrt(metric)
     steepness = norm(face.slope / scale)
     reach = norm(jnp.where(face.free, scale * z, 0))
-    first_radius = jnp.where(reach + steepness > 0, _R0 * jnp.maximum(reach, steepness), 1)
+    first_radius = jnp.where(reach + steepness > 0, jnp.maximum(reach, steepness), 1)
     radius = jnp.where(region.radius > 0, region.radius, first_radius)
     least = curvature.least_damping
 

@@ -1,14 +1,15 @@
-"""The one test of whether a point is a mode, and the diagnosis when no mode can be verified.
+"""The one test of whether a point is a mode.
 
 A small Newton decrement alone accepts separated data, inflections, ridges and objectives scaled by 1e-6. So the
-full Newton step is taken and, at its end, the quadratic model must have held:
+quadratic model must also hold at a *probe*: the end of the Newton step, moved a little further in a direction
+that has a share in every whitened coordinate. There,
 
-- the gradient fell as forecast (*contraction*);
-- the Hessian is the same, along a direction that has a share in every whitened coordinate (*steadiness*);
+- the gradient is as forecast in each of those coordinates, so it is signal and not rounding (*response*);
+- the Hessian times that direction is unchanged (*steadiness*), which also bounds the error in the standard errors;
 - every edge that held a coordinate still does.
 
-Both measures are relative, so no scale enters, and steadiness also bounds the error in the standard errors.
-When the gradient is only rounding, it cannot contract. A step many times too long then tests the model instead.
+Both measures are relative, so no scale enters. A probe that is too short for rounding or too long for the
+function's shape fails, and the next one is longer or shorter. Far out on an asymptote no length passes.
 """
 
 from typing import NamedTuple
@@ -19,77 +20,111 @@ from jax import Array
 
 from jaxmap.objective.problem import Local
 from jaxmap.solvers.active_set import Face, on_edge, slopes
-from jaxmap.solvers.linalg import choose, dot, norm
+from jaxmap.solvers.curvature import Curvature
+from jaxmap.solvers.linalg import dot, norm
 from jaxmap.solvers.trust_region import Proposal
-from jaxmap.status import Status
 
 DEFAULT_TOLERANCE = {"float64": 1e-3, "float32": 1e-2}
-_PATIENCE = 10  # steps with no measurable gain before giving up
+_STEADY = 0.03
 
 
-def resolution(local: Local, z: Array, diagonal: Array) -> Array:
-    """The decrement that rounding the parameters and the data can cause. `diagonal` is 0 where held."""
+class Schedule(NamedTuple):
+    """When to probe, and how far. A failed probe says nothing about the step itself, so a plain step follows it."""
+
+    promising: Array
+    just_probed: Array
+    reach: Array  # the shortest probe, in standard deviations
+
+
+def first_schedule(z: Array) -> Schedule:
+    return Schedule(jnp.array(True), jnp.array(False), jnp.asarray(1e-6 if z.dtype == jnp.float64 else 2e-3, z.dtype))
+
+
+class Standard(NamedTuple):
+    """What is asked of a mode, in the metric of the local curvature."""
+
+    decrement: Array
+    drift: Array
+    floor: Array  # the decrement that rounding the parameters and the data can cause
+
+
+def set_standard(local: Local, z: Array, diagonal: Array, tolerance: Array, at_rest: Array) -> Standard:
+    """`diagonal` is 0 where held. A tolerance that the arithmetic cannot meet gives way once the steps are `at_rest`."""
+    default = DEFAULT_TOLERANCE[z.dtype.name]
     of_parameters = jnp.finfo(z.dtype).eps * jnp.sum(jnp.abs(z) * jnp.sqrt(jnp.abs(diagonal)))
-    return 4 * (of_parameters + np.sqrt(z.size).item() * local.rounding)
+    floor = 4 * (of_parameters + np.sqrt(z.size).item() * local.rounding)
+    decrement = jnp.where(at_rest, jnp.maximum(tolerance, default), tolerance) * jnp.sqrt(local.dispersion)
+    if z.dtype == jnp.float64:
+        decrement = jnp.maximum(decrement, floor)
+    else:  # what float32 cannot resolve is left to float64
+        decrement = jnp.where(floor <= 4 * default * jnp.sqrt(local.dispersion), decrement, -1)
+    return Standard(decrement, jnp.where(at_rest, _STEADY, jnp.clip(tolerance, default, _STEADY)), floor)
+
+
+def is_due(schedule: Schedule) -> Array:
+    return schedule.promising & ~schedule.just_probed
 
 
 class Probe(NamedTuple):
     """Where to evaluate the gradient, and the direction in which to differentiate it there."""
 
     point: Array
-    stretch: Array
+    length: Array  # past the end of the step, for each whitened coordinate; 0 on a plain step
     whitened_slope: Array
     whitened_direction: Array
     direction: Array
 
 
-def plan_probe(z: Array, face: Face, proposal: Proposal, floor: Array, confirming: Array) -> Probe:
-    whitener = proposal.whitener
+def plan_probe(local: Local, face: Face, proposal: Proposal, standard: Standard, schedule: Schedule) -> Probe:
+    whitener, size = proposal.whitener, face.slope.size
     whitened = dot(whitener.T, face.slope)
-    size = norm(whitened)
-    stretch = jnp.where(confirming & (size > 0), jnp.maximum(30, 8 * floor / size), 1)
-    stretched = jnp.clip(z - stretch * dot(whitener, whitened), face.lower, face.upper)
     # Uneven weights defeat symmetric cancellation, and their signs give the direction a share of the step.
-    weights = (1 - 0.5 * (np.arange(z.size) * 0.618 % 1)).astype(z.dtype)
+    weights = (1 - 0.4 * (np.arange(size) * 0.618 % 1)).astype(whitened.dtype)
     weights = jnp.where(jnp.diag(whitener) != 0, jnp.where(whitened < 0, -weights, weights), 0)
-    return Probe(jnp.where(confirming, stretched, proposal.point), stretch, whitened, weights, dot(whitener, weights))
+    direction = dot(whitener, weights)
+    least = jnp.maximum(4 * standard.floor, schedule.reach * jnp.sqrt(local.dispersion))
+    length = jnp.maximum(0.25 * proposal.decrement / np.sqrt(size).item(), least)
+    probing = is_due(schedule) & proposal.full & (proposal.decrement <= standard.decrement)
+    point = jnp.where(probing, jnp.clip(proposal.point + length * direction, face.lower, face.upper), proposal.point)
+    return Probe(point, jnp.where(probing, length, 0), whitened, weights, direction)
 
 
 class Verdict(NamedTuple):
     verified: Array
-    quadratic: Array  # the model held, so slopes judge the step better than values
-    steady: Array
-    at_floor: Array  # the next step should be a stretched one
+    quadratic: Array  # the model held, so it judges the step better than the values do
+    schedule: Schedule
 
 
 def judge(
-    local: Local, z: Array, face: Face, proposal: Proposal, probe: Probe,
-    gradients: tuple[Array, Array], bend: Array, floor: Array, tolerance: Array,
+    local: Local, z: Array, face: Face, curvature: Curvature, proposal: Proposal, standard: Standard,
+    schedule: Schedule, probe: Probe, gradients: tuple[Array, Array], bend: Array,
 ) -> Verdict:  # fmt: skip
-    """`gradients` are those at `z` and at the probe's point, where `bend` is the Hessian times its direction."""
-    problem, whitener, confirming = local.problem, proposal.whitener, probe.stretch > 1
-    moving = jnp.diag(whitener) != 0
-    change = dot(whitener.T, jnp.where(moving, gradients[1] - gradients[0], 0))
-    contraction = norm(change / probe.stretch + probe.whitened_slope)
-    contracted = contraction <= jnp.where(confirming, 0.5, 0.1) * norm(probe.whitened_slope)
-    drift = jnp.abs(dot(whitener.T, jnp.where(moving, bend, 0)) - probe.whitened_direction)
-    steady = proposal.full & jnp.all(drift <= 0.03)
-    exact = jnp.all(drift <= jnp.where(confirming, 0.03, tolerance))
+    """`gradients` are those at `z` and at the probe, where `bend` is the Hessian times the probe's direction."""
+    problem, probing = local.problem, probe.length > 0
 
-    same_face = jnp.array(True)
+    def whiten(vector: Array) -> Array:
+        return dot(proposal.whitener.T, jnp.where(probe.whitened_direction != 0, vector, 0))
+
+    change, same_face = gradients[1] - gradients[0], jnp.array(True)
     if problem.has_edges:
+        intended = proposal.point + probe.length * probe.direction
+        change -= curvature.times(jnp.where(probing & on_edge(problem, probe.point), probe.point - intended, 0))
         pressure = jnp.minimum(*slopes(local, probe.point, gradients[1]))
         landed = on_edge(problem, proposal.point) & (proposal.point != z)
         same_face = ~landed.any() & jnp.all((face.pressure == 0) | (pressure >= 0.5 * face.pressure))
+    surprise = whiten(change) + probe.whitened_slope - probe.length * probe.whitened_direction
+    drift = jnp.abs(whiten(bend) - probe.whitened_direction)
 
-    unit = jnp.sqrt(local.dispersion)
-    loosest = jnp.maximum(tolerance, DEFAULT_TOLERANCE[z.dtype.name]) * unit
-    if z.dtype == jnp.float32:  # what float32 cannot resolve is left to float64
-        steady, floor = steady & (floor <= 4 * loosest), jnp.minimum(floor, loosest)
-    near = proposal.decrement <= jnp.maximum(floor, jnp.where(confirming, loosest, tolerance * unit))
-    at_floor = steady & (~contracted | (proposal.decrement <= floor)) & (proposal.decrement <= jnp.maximum(floor, loosest))
-    verified = near & steady & exact & contracted & same_face
-    return Verdict(verified, steady & contracted, steady, at_floor & same_face & ~confirming)
+    responds = jnp.all(jnp.abs(surprise) <= 0.25 * probe.length)
+    steady = jnp.all(drift <= standard.drift) & same_face
+    contracts = responds | (norm(surprise) <= 0.1 * norm(probe.whitened_slope))
+    quadratic = proposal.full & jnp.all(drift <= _STEADY) & contracts
+
+    length = probe.length / jnp.sqrt(local.dispersion)
+    reach = jnp.where(probing, jnp.where(steady, 30 * length, jnp.minimum(schedule.reach, 1e-3 * length)), schedule.reach)
+    promising = jnp.where(proposal.full & ~probing, jnp.all(drift <= 0.3), schedule.promising)
+    promising &= ~probing | jnp.all(drift <= 0.3) | (probe.length > proposal.decrement)
+    return Verdict(probing & responds & steady, quadratic, Schedule(promising, probing & ~quadratic, reach))
 
 
 def unbounded_at_edge(local: Local, z: Array, face: Face, diagonal: Array) -> Array:
@@ -98,39 +133,3 @@ def unbounded_at_edge(local: Local, z: Array, face: Face, diagonal: Array) -> Ar
     margin = jnp.where((z <= problem.lower) | (z >= problem.upper), problem.margin(z), 0)
     singular = ~(jnp.abs(diagonal) * margin < 0.1 * face.pressure) | (diagonal == 0) & (margin * face.pressure > 0.1)
     return jnp.any(singular & (margin * face.pressure > 1e-6 * local.dispersion))
-
-
-class History(NamedTuple):
-    """What the path so far says about a problem that does not converge."""
-
-    first_value: Array
-    length: Array  # of the last step that gained something
-    gain: Array
-    drift: Array  # how many such steps in a row gained less, yet were no shorter
-    quiet: Array  # steps since then
-
-
-def empty_history(z: Array) -> History:
-    zero = jnp.zeros((), z.dtype)
-    return History(zero + jnp.nan, zero, zero, jnp.int32(0), jnp.int32(0))
-
-
-def record(history: History, value: Array, proposal: Proposal, accepted: Array) -> History:
-    first = jnp.where(jnp.isnan(history.first_value), value, history.first_value)
-    eps = jnp.finfo(value.dtype).eps
-    measurable = jnp.abs(proposal.gain) > 4 * eps * jnp.abs(value) + eps**2 * jnp.abs(first - value)
-    drifting = (proposal.length >= 0.85 * history.length) & (proposal.gain < history.gain)
-    drift = jnp.where(drifting, history.drift + 1, history.drift // 2)
-    moved = History(first, proposal.length, proposal.gain, drift, jnp.int32(0))
-    return choose(accepted & measurable, moved, history._replace(first_value=first, quiet=history.quiet + ~measurable))
-
-
-def diagnose(history: History, local: Local, z: Array, proposal: Proposal, verdict: Verdict) -> tuple[Array, Array]:
-    """Whether to give up on a point that is not verified, and with which status.
-
-    On the way to an asymptote the gains vanish while the steps keep their length. At a flat point both vanish.
-    """
-    escaped = jnp.any(jnp.abs(z) > jnp.finfo(z.dtype).max ** 0.3) & (history.length > 0)
-    stationary = proposal.steepness <= DEFAULT_TOLERANCE[z.dtype.name] * jnp.sqrt(local.dispersion)
-    flat = jnp.where(stationary & ~verdict.steady, Status.NOT_IDENTIFIED, Status.STALLED)
-    return escaped | (history.quiet >= _PATIENCE), jnp.where(escaped | (history.drift >= 4), Status.NO_MODE, flat)

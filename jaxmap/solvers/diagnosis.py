@@ -1,0 +1,56 @@
+"""When to give up on a problem, and what its path says about why no mode can be verified.
+
+On the way to an asymptote the gains vanish while the steps keep their length. At a flat point both vanish.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmap.objective.problem import Local
+from jaxmap.solvers.linalg import choose
+from jaxmap.solvers.trust_region import Proposal
+from jaxmap.solvers.verdict import DEFAULT_TOLERANCE
+from jaxmap.status import Status
+
+_PATIENCE = 12
+_DRIFTING = 4
+
+
+class History(NamedTuple):
+    first_value: Array
+    length: Array  # of the last step that gained something
+    gain: Array
+    drift: Array  # how many such steps in a row gained less, yet were no shorter
+    quiet: Array  # steps with no measurable gain on offer since then
+
+
+def empty_history(z: Array) -> History:
+    zero = jnp.zeros((), z.dtype)
+    return History(zero + jnp.nan, zero, zero, jnp.int32(0), jnp.int32(0))
+
+
+def is_at_rest(history: History) -> Array:
+    return history.quiet >= 3
+
+
+def record(history: History, local: Local, value: Array, proposal: Proposal, accepted: Array, floor: Array) -> History:
+    first = jnp.where(jnp.isnan(history.first_value), value, history.first_value)
+    eps, gain = jnp.finfo(value.dtype).eps, jnp.abs(proposal.gain)
+    so_far = jnp.minimum(jnp.abs(first - value), local.dispersion)
+    # The value's own size understates its rounding where terms cancel, as they do far out on an asymptote.
+    blur = 4 * eps * jnp.abs(value) + floor**2 + jnp.where(history.drift >= _DRIFTING, eps, eps**2) * so_far
+    measurable, clear = gain > blur, gain > 1e3 * blur + 1e5 * eps * so_far
+    drifting = (proposal.length >= 0.85 * history.length) & (gain < history.gain)
+    drift = jnp.where(clear, jnp.where(drifting, history.drift + 1, history.drift // 2), history.drift)
+    moved = History(first, proposal.length, gain, drift, jnp.int32(0))
+    return choose(accepted & measurable, moved, history._replace(first_value=first, quiet=history.quiet + ~measurable))
+
+
+def diagnose(history: History, local: Local, z: Array, proposal: Proposal) -> tuple[Array, Array]:
+    """Whether to give up, and with which status."""
+    escaped = jnp.any(jnp.abs(z) > jnp.finfo(z.dtype).max ** 0.3) & (history.length > 0)
+    stationary = proposal.steepness <= DEFAULT_TOLERANCE[z.dtype.name] * jnp.sqrt(local.dispersion)
+    status = jnp.where(stationary, Status.NOT_IDENTIFIED, Status.STALLED)
+    return escaped | (history.quiet >= _PATIENCE), jnp.where(escaped | (history.drift >= _DRIFTING), Status.NO_MODE, status)

@@ -1,0 +1,35 @@
+import contextlib
+from pathlib import Path
+
+import jax
+import pytest
+
+DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+@pytest.fixture
+def data_folder():
+    if not DATA.is_dir():
+        pytest.skip("needs the public data sets in ../shared/data")
+    return DATA
+
+
+@pytest.fixture
+def compilations():
+    """A context manager that lists the XLA compilations made inside it."""
+
+    @contextlib.contextmanager
+    def record():
+        seen = []
+
+        def listen(event, seconds, **details):
+            if event.endswith("backend_compile_duration"):
+                seen.append(details)
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            yield seen
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+
+    return record
