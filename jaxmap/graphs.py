@@ -8,6 +8,13 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 Apply = Callable[[JaxprEqn, list[Any]], list[Any]]
 
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp complex conj
+    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow
+    is_finite le lgamma log log1p logistic lt max min mul ne neg not one_minus_square or polygamma pow real rem round
+    rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
+)
+
 
 def bind(equation: JaxprEqn, inputs: list[Any], **changes: Any) -> list[Any]:
     """Apply one equation as it was traced, with `changes` to its parameters."""
@@ -63,6 +70,10 @@ def equations(graph: Any) -> Iterator[JaxprEqn]:
             for inner in value if isinstance(value, tuple) else (value,):
                 if is_graph(inner):
                     yield from equations(inner)
+
+
+def primitives(graph: Any) -> set[str]:
+    return {equation.primitive.name for equation in equations(graph)}
 
 
 def variables(atoms: Sequence[Any]) -> list[Any]:

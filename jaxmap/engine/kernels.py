@@ -3,12 +3,15 @@
 import functools
 import math
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxmap import xla
+from jaxmap.graphs import primitives
 from jaxmap.objective.tracing import precision
 
 _lookup = threading.Lock()
@@ -25,7 +28,6 @@ class Kernel:
         capacity = program.sizes.capacity
         self.inputs = jax.tree.map(lambda a: jax.ShapeDtypeStruct((capacity, *a.shape), a.dtype), inputs)
         self._executable: Any = None
-        self._local = threading.local()
 
     def __call__(self, common: Any, inputs: Any) -> Any:
         leaves, capacity = jax.tree.leaves(inputs), self.program.sizes.capacity
@@ -35,15 +37,13 @@ class Kernel:
         return jax.tree.map(lambda *arrays: np.concatenate(arrays), *pieces) if len(pieces) > 1 else pieces[0]
 
     def _run(self, common: Any, leaves: list[np.ndarray]) -> Any:
-        if not hasattr(self._local, "buffers"):
-            self._local.buffers = jax.tree.map(_aligned_zeros, self.inputs)
-        # One copy converts the type and pads the chunk. The CPU then reads the buffer where it lies.
-        count = len(leaves[0])
-        with np.errstate(over="ignore"):
-            for buffer, values in zip(jax.tree.leaves(self._local.buffers), leaves, strict=True):
-                buffer[:count] = values
-        outputs = self._executable(common, self._local.buffers, np.int32(count))
-        return jax.tree.map(lambda a: np.asarray(a)[:count], outputs)
+        count, lanes = len(leaves[0]), self.program.sizes.lanes
+        with _staging(jax.tree.leaves(self.inputs)) as buffers, np.errstate(over="ignore"):
+            # One copy converts the type and pads the last tile. The CPU then reads the buffer where it lies.
+            for buffer, values in zip(buffers, leaves, strict=True):
+                buffer[:count], buffer[count : count - count % -lanes] = values, values[-1]
+            outputs = self._executable(common, jax.tree.structure(self.inputs).unflatten(buffers), np.int32(count))
+            return jax.tree.map(lambda a: np.asarray(a)[:count], outputs)
 
     def _compile(self, common: Any) -> Any:
         arguments = (jax.tree.map(_describe, common), self.inputs, _describe(np.int32(0)))
@@ -52,8 +52,9 @@ class Kernel:
             slot = _slot(self.program, tree, tuple(leaves), self.dtype, self.device)
         with slot.lock:
             if slot.executable is None:
-                lowered = jax.jit(lambda *given: self.program(*given)).lower(*arguments)
-                slot.executable = lowered.compile(_compiler_options(self.device.platform))
+                traced = jax.jit(lambda *given: self.program(*given)).trace(*arguments)
+                options = xla.compiler_options(self.device.platform, primitives(traced.jaxpr))
+                slot.executable = traced.lower().compile(options)
             return slot.executable
 
 
@@ -72,23 +73,19 @@ def _describe(value: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(value.shape, jax.dtypes.canonicalize_dtype(value.dtype, allow_extended_dtype=True))
 
 
-def _aligned_zeros(like: jax.ShapeDtypeStruct) -> np.ndarray:
-    size = math.prod(like.shape) * like.dtype.itemsize
-    raw = np.zeros(size + 64, np.uint8)
-    offset = -raw.ctypes.data % 64
-    return raw[offset : offset + size].view(like.dtype).reshape(like.shape)
+_spare_memory: list[np.ndarray] = []
 
 
-@functools.cache
-def _compiler_options(platform: str) -> dict[str, Any]:
-    """The options that speed up the CPU, of those that this release of XLA knows."""
-    import json
-    import os
-    wanted = json.loads(os.environ.get("OPTS", '{"xla_cpu_prefer_vector_width": 512}')) if platform == "cpu" else {}
-    trivial = jax.jit(lambda x: x).lower(np.float32(0))
-    for name in list(wanted):
-        try:
-            trivial.compile({name: wanted[name]})
-        except jax.errors.JaxRuntimeError:
-            del wanted[name]
-    return wanted
+@contextmanager
+def _staging(shapes: list[jax.ShapeDtypeStruct]) -> Iterator[list[np.ndarray]]:
+    """Aligned arrays of these shapes. Their memory is reused, since fresh pages cost more than the copy."""
+    sizes = [math.prod(like.shape) * like.dtype.itemsize for like in shapes]
+    starts = np.cumsum([0] + [size - size % -64 for size in sizes]).tolist()
+    with _lookup:
+        memory = _spare_memory.pop() if _spare_memory else np.empty(0, np.uint8)
+    if len(memory) < starts[-1] + 64:
+        memory = np.empty(starts[-1] + 64, np.uint8)
+    aligned = memory[-memory.ctypes.data % 64 :]
+    yield [aligned[a : a + n].view(like.dtype).reshape(like.shape) for a, n, like in zip(starts, sizes, shapes, strict=False)]
+    if len(memory) <= 2**25:
+        _spare_memory.append(memory)

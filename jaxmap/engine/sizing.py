@@ -1,7 +1,6 @@
 """How many problems run side by side, and how many make a chunk. Both follow from the model, not from the batch."""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -38,13 +37,12 @@ def choose_sizes(functions: Sequence[Traced], size: int, own_elements: int, coun
         most = 16 ** math.ceil(math.log(max(count, 4096), 16))
         lanes = _power_of_two(elements / (32 * widest * (1 + size) + 8 * stored), 1, min(most, 2**17))
         return Sizes(lanes, lanes, min(most, 4 * lanes), on_cpu)
-    capacity = _power_of_two(2**21 / stored, 1, 4096)
+    capacity = _power_of_two(2**20 / stored, 1, 4096)
     # A loop over time pays its overhead at every row, which only many lanes make up for.
     sequential = any(equation.primitive.name in ("scan", "while") for equation in steps)
     budget = 2**15 if sequential else 2**13
     lanes = _power_of_two(min(budget / widest, 2**15 / max(own_elements, size**2)), 1, min(capacity, 128))
-    lanes = int(os.environ.get("L1", lanes))
-    hessian_lanes = int(os.environ.get("L2", _power_of_two(4 * budget / (widest * size), 1, lanes)))
+    hessian_lanes = _power_of_two(4 * budget / (widest * size), 1, lanes)
     return Sizes(hessian_lanes, lanes, capacity, on_cpu)
 
 

@@ -14,18 +14,12 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxmap.graphs import bind, replay
+from jaxmap.graphs import ELEMENTWISE, bind, replay, variables
 from jaxmap.objective.tracing import Traced, digest, parameters_key, trace
 
 ROW_COUNT = "#rows"
 
-_ROW_BY_ROW = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e broadcast_in_dim cbrt ceil clamp
-    complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma
-    igammac imag integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg not or polygamma pow real
-    regularized_incomplete_beta rem round rsqrt select_n sign sin sinh sqrt square squeeze stack stop_gradient sub tan
-    tanh transpose unstack xor""".split()  # noqa: SIM905
-)
+_ROW_BY_ROW = ELEMENTWISE | {"broadcast_in_dim", "squeeze", "stack", "transpose", "unstack"}
 _NEUTRAL = {
     "reduce_sum": 0, "reduce_prod": 1, "reduce_or": False, "reduce_and": True, "cumsum": 0, "dot_general": 0,
     "reduce_max": None, "reduce_min": None, "argmax": None, "argmin": None,  # a repeated row changes none of these
@@ -52,21 +46,22 @@ def trace_padded(
     function: Callable[[Any, Any], Any], params: Any, entries: dict[str, Any], rows: Collection[str], shortest: int
 ) -> Traced:
     """Like `trace`, for problems with `shortest` or more real rows. Padded rows of the outputs are zero."""
-    wide = trace(function, params, entries)
+    wide, width = trace(function, params, entries), entries[next(iter(rows))].shape[0]
     try:
-        # With a symbolic length, Python that counts or branches on the rows fails.
+        # With a symbolic length, Python that counts or compares the rows fails. A second length catches parity.
         symbolic = with_length(entries, rows, jax.export.symbolic_shape("rows", constraints=[f"rows >= {shortest}"])[0])
         jax.eval_shape(lambda *given: function(*given), params, symbolic)
-        narrow = trace(function, params, with_length(entries, rows, shortest))
+        lengths = {shortest, min(shortest + 1, width - 1)}
+        others = {length: trace(function, params, with_length(entries, rows, length)) for length in lengths}
     except Exception as error:
         raise RowsMix from error
-    if wide.graph == narrow.graph:
+    if all(wide.graph == narrow.graph for narrow in others.values()):
         return wide
-    _require(wide.graph.reads == narrow.graph.reads)
-    _require(list(map(digest, wide.constants)) == list(map(digest, narrow.constants)))
-    width = entries[next(iter(rows))].shape[0]
-    comparison = _Comparison(width, shortest)
-    edits = comparison.edits(wide.graph.jaxpr, narrow.graph.jaxpr)
+    for length, narrow in others.items():
+        _require(wide.graph.reads == narrow.graph.reads)
+        _require(list(map(digest, wide.constants)) == list(map(digest, narrow.constants)))
+        comparison = _Comparison(width, length)
+        edits = comparison.edits(wide.graph.jaxpr, narrow.graph.jaxpr)
     pairs = zip(wide.graph.jaxpr.outvars, narrow.graph.jaxpr.outvars, strict=True)
     output_axes = [comparison.row_axes(*pair) for pair in pairs]
 
@@ -102,7 +97,7 @@ class _Comparison(NamedTuple):
 
     def edits(self, jaxpr: Any, other: Any) -> dict[int, _Edit]:
         _require([e.primitive for e in jaxpr.eqns] == [e.primitive for e in other.eqns])
-        _require(not self._lengths(jaxpr.outvars, other.outvars))
+        _require(not self._lengths(jaxpr.outvars, other.outvars) and _wiring(jaxpr) == _wiring(other))
         edits = {id(a): self._edit(a, b) for a, b in zip(jaxpr.eqns, other.eqns, strict=True)}
         return {key: edit for key, edit in edits.items() if any(edit)}
 
@@ -144,6 +139,13 @@ class _Comparison(NamedTuple):
         return edit
 
 
+def _wiring(jaxpr: Any) -> list[list[int]]:
+    """Which variables feed each equation, and the outputs."""
+    defined = [*jaxpr.constvars, *jaxpr.invars, *(var for equation in jaxpr.eqns for var in equation.outvars)]
+    numbers = {var: number for number, var in enumerate(defined)}
+    return [[numbers[var] for var in variables(atoms)] for atoms in (*(e.invars for e in jaxpr.eqns), jaxpr.outvars)]
+
+
 def _keeps_rows_apart(equation: JaxprEqn, other: JaxprEqn, ins: list[list[int]], out: list[int]) -> bool:
     name, params, rows = equation.primitive.name, equation.params, ins[0] if ins else []
     if name in _ALONG:
@@ -152,7 +154,7 @@ def _keeps_rows_apart(equation: JaxprEqn, other: JaxprEqn, ins: list[list[int]],
         before, after = equation.invars[0].aval.shape, equation.outvars[0].aval.shape
         return not params["dimensions"] and [np.prod(before[:a]) for a in rows] == [np.prod(after[:a]) for a in out]
     if name == "slice":  # all the rows, or the first few
-        return bool(params["start_indices"] == other.params["start_indices"])
+        return all(params[key] == other.params[key] for key in ("start_indices", "strides"))
     if name == "dynamic_slice":
         return rows == out
     if name == "pad":

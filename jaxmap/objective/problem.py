@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxmap.objective.coordinates import Limits, flatten
 from jaxmap.objective.posterior import Posterior
-from jaxmap.objective.rewrite import with_fast_functions
+from jaxmap.objective.rewrite import rewritten
 
 
 class Problem:
@@ -37,7 +37,7 @@ class Problem:
 
     def fast(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a function once all its derivatives have been taken."""
-        return with_fast_functions(function) if self.on_cpu and self.start.dtype == jnp.float64 else function
+        return rewritten(function) if self.on_cpu else function
 
     def first_point(self) -> Array:
         """The start in box coordinates, or NaN if it lies outside the constraints."""

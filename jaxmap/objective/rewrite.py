@@ -1,6 +1,7 @@
-"""The one rewrite of the user's traced function: slow float64 primitives become those of `special`.
+"""The one rewrite of the user's traced function, for the CPU. What it does not recognise is left alone.
 
-It runs after differentiation, so derivative rules are JAX's own. What it does not recognise is left alone.
+It runs after differentiation, so derivative rules are JAX's own. Slow float64 primitives become those of
+`special`, matrix products take the layout that XLA is fast in, and simple scans become one kernel.
 """
 
 from collections.abc import Callable
@@ -9,43 +10,55 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxmap import special
-from jaxmap.graphs import bind, equations, replay, retrace
+from jaxmap import special, xla
+from jaxmap.graphs import bind, primitives, replay, retrace
 
 _FASTER = {name: jax.jit(getattr(special, name)) for name in ("log", "log1p", "lgamma", "digamma", "trigamma")}
-_BODIES = {"scan": ("jaxpr",), "while": ("body_jaxpr",)}
 
 
-def with_fast_functions(function: Callable[..., Any]) -> Callable[..., Any]:
+def rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` with the same values up to rounding. The result must not be differentiated again."""
 
-    def rewritten(*arguments: Any) -> Any:
+    def faster(*arguments: Any) -> Any:
         closed, shapes = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
         outputs = replay(closed.jaxpr, closed.consts, jax.tree.leaves(arguments), _apply)
         return jax.tree.structure(shapes).unflatten(outputs)
 
-    return rewritten
+    return faster
 
 
 def _apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
     name, params = equation.primitive.name, equation.params
     if name in ("custom_jvp_call", "custom_vjp_call"):
         return replay(params["call_jaxpr"].jaxpr, params["call_jaxpr"].consts, inputs, _apply)
-    if name in _BODIES:
-        slow = [key for key in _BODIES[name] if any(e.primitive.name in _FASTER for e in equations(params[key]))]
-        return bind(equation, inputs, **{key: _rewrite_body(params[key]) for key in slow})
-    if name == "add" and all(isinstance(value, float | np.ndarray) and np.ndim(value) == 0 for value in inputs):
-        # Folded here so that the order of polygamma(0 + 1, x) is known.
-        return [np.asarray(inputs[0] + inputs[1], equation.outvars[0].aval.dtype)]
-    if name == "polygamma" and isinstance(inputs[0], float | np.ndarray) and np.ndim(inputs[0]) == 0 and inputs[0] == 1:
-        name, inputs = ("trigamma", inputs[1:]) if jnp.result_type(inputs[1]) == jnp.float64 else (name, inputs)
+    if name == "scan":
+        return _scan(equation, inputs)
+    if name == "dot_general" and params["dimension_numbers"] == (((0,), (0,)), ((), ())) and _are_matrices(inputs):
+        # XLA's fast matrix product takes no transposed left operand.
+        flipped = lax.optimization_barrier(jnp.transpose(inputs[0]))
+        return bind(equation, [flipped, inputs[1]], dimension_numbers=(((1,), (0,)), ((), ())))
+    if name == "polygamma" and _is_one(inputs[0]) and equation.outvars[0].aval.dtype == jnp.float64:
+        name, inputs = "trigamma", inputs[1:]
     if name in _FASTER and equation.outvars[0].aval.dtype == jnp.float64:
         return [_FASTER[name](jnp.asarray(inputs[0], jnp.float64))]
     return bind(equation, inputs)
 
 
-def _rewrite_body(body: Any) -> Any:
-    rewritten = retrace(body, _apply)
-    return body if rewritten.consts else rewritten  # a loop's body cannot hold constants of its own
+def _is_one(value: Any) -> bool:
+    return not isinstance(value, jax.Array) and np.ndim(value) == 0 and bool(np.asarray(value) == 1)
+
+
+def _are_matrices(operands: list[Any]) -> bool:
+    return all(np.ndim(operand) == 2 and min(np.shape(operand)) > 16 for operand in operands)
+
+
+def _scan(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
+    body = equation.params["jaxpr"]
+    used = primitives(body)
+    if not used.isdisjoint(_FASTER):
+        faster = retrace(body, _apply)
+        body = body if faster.consts else faster  # a loop's body cannot hold constants of its own
+    return xla.run_loop(lambda *given: bind(equation, list(given), jaxpr=body), inputs, used)

@@ -134,7 +134,8 @@ def _derivative_rule(equation: JaxprEqn) -> Hashable:
     """A custom rule is a new Python object in every trace, so it is known by the derivative that it computes."""
 
     def pull_back(*inputs: Any) -> Any:
-        outputs, backward = jax.vjp(lambda *given: bind(equation, list(given)), *inputs)
+        closed_over = equation.params["num_consts"]
+        outputs, backward = jax.vjp(lambda *given: bind(equation, [*inputs[:closed_over], *given]), *inputs[closed_over:])
         return backward([y if y.dtype.kind in "fc" else np.zeros(y.shape, jax.dtypes.float0) for y in outputs])
 
     def open_calls(inner: JaxprEqn, inputs: list[Any]) -> list[Any]:

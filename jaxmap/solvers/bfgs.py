@@ -30,7 +30,8 @@ class BFGS(Solver):
 
         M <- (I - s y'/s'y) t M (I - y s'/s'y) + s s'/s'y,    t = max(1, s'y / y'My).
 
-    The factor t is Al-Baali's self-scaling: BFGS alone is slow to correct steps that are too short.
+    The factor t is Al-Baali's self-scaling: BFGS alone is slow to correct steps that are too short. For t a little
+    above 1, the symmetric rank-one update stays positive definite and learns faster, so it is used instead.
     """
 
     def init(self, problem: Problem, z: Array) -> State:
@@ -54,8 +55,11 @@ class BFGS(Solver):
         sy, ymy = dot(s, y), dot(y, moved)
         curved = accepted & (sy > 0)
         growth = jnp.where(curved, jnp.clip(sy / ymy, 1, 10), jnp.where(accepted, 2, 1))
-        half = jnp.where(curved, (0.5 * (1 + growth * ymy / sy) * s - growth * moved) / sy, 0)
-        inverse = growth * state.inverse + s[:, None] * half + half[:, None] * s
+        rank_two = (growth, s, (0.5 * (1 + growth * ymy / sy) * s - growth * moved) / sy)
+        rank_one = (1, s - moved, 0.5 * (s - moved) / (sy - ymy))
+        growth, a, b = choose(curved & (growth > 1.02) & (growth < 2), rank_one, rank_two)
+        a, b = jnp.where(curved, a, 0), jnp.where(curved, b, 0)
+        inverse = growth * state.inverse + a[:, None] * b + b[:, None] * a
 
         x, value, gradient = choose(accepted, (state.x + s, value, gradient), state[:3])
         direction = -dot(inverse, gradient)

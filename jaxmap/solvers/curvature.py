@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmap.graphs import primitives
 from jaxmap.objective.problem import Local
 from jaxmap.solvers.active_set import Face, find_face
 from jaxmap.solvers.linalg import dot, expand, gram, inverse_root, invert_triangle
@@ -92,5 +93,9 @@ def quadratic_model(local: Local, z: Array, *, exact: bool, by_qr: bool) -> tupl
 def _fisher_parts(local: Local, z: Array) -> tuple[Array, Array, Array, Array]:
     """The value, the gradient, a row per coordinate of the whitened Jacobian, and the prior's Hessian."""
     value, gradient = jax.value_and_grad(local.smooth)(z)
-    columns = jax.vmap(lambda e: jax.jvp(local.problem.whitened, (z,), (e,))[1])(jnp.eye(z.size, dtype=z.dtype))
+    whitened = local.problem.whitened
+    if "custom_vjp_call" in primitives(local.problem.posterior.log_likelihood.graph.jaxpr):
+        columns = jax.jacrev(whitened)(z).T  # ODE solvers and the like have no forward derivative
+    else:
+        columns = jax.vmap(lambda e: jax.jvp(whitened, (z,), (e,))[1])(jnp.eye(z.size, dtype=z.dtype))
     return value, gradient, jnp.where(jnp.isnan(columns), 0, columns), expand(local.penalty, z)[2]

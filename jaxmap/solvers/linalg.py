@@ -8,17 +8,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-TINY_MATRIX = 16  # up to this size, calls to BLAS and LAPACK cost more than their arithmetic
+_TINY_MATRIX = 16  # up to this size, a call to a matrix product costs more than its arithmetic
+_LAPACK_SIZE = 128  # up to this size, LAPACK's own threads fight ours for longer than it computes
 
 
 def dot(a: Array, b: Array) -> Array:
     """a @ b, where b is a vector."""
-    return jnp.sum(a * b, -1) if b.size <= TINY_MATRIX else a @ b
+    return jnp.sum(a * b, -1) if b.size <= _TINY_MATRIX else a @ b
 
 
 def gram(a: Array) -> Array:
     """a @ a.T"""
-    return jnp.sum(a[:, None] * a[None], -1) if len(a) <= TINY_MATRIX else a @ a.T
+    return jnp.sum(a[:, None] * a[None], -1) if len(a) <= _TINY_MATRIX else a @ a.T
 
 
 def norm(a: Array) -> Array:
@@ -47,7 +48,7 @@ def invert_triangle(upper: Array) -> Array:
 
 def inverse_root(matrix: Array) -> Array:
     """The upper-triangular W with W W' = inverse(matrix). It holds NaN unless the matrix is positive definite."""
-    if len(matrix) > TINY_MATRIX:
+    if len(matrix) > _LAPACK_SIZE:
         return invert_triangle(jnp.linalg.cholesky(matrix).T)
     return _eliminate(matrix)
 

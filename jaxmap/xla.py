@@ -1,0 +1,54 @@
+"""The undocumented switches of XLA's CPU compiler that jaxmap uses, each with its way back.
+
+None changes what is computed. JAXMAP_PLAIN_XLA=1 in the environment turns them all off.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from jaxmap.graphs import ELEMENTWISE
+
+_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+# YNNPACK's reductions are slower than XLA's own at these sizes, and its max drops NaN in jax 0.10.
+_OWN_REDUCTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
+# jax 0.10 computes atan wrongly in 512-bit vectors, and XLA may build these from it.
+_NARROW_ONLY = {"atan", "atan2", "asin", "acos", "complex"}
+_SIMPLE = ELEMENTWISE | {"broadcast_in_dim", "concatenate", "jit", "custom_jvp_call", "pad", "reshape", "slice", "squeeze"}
+_SIMPLE |= {"reduce_sum", "reduce_max", "split", "stack", "transpose", "unstack"}
+
+
+def _wanted() -> bool:
+    return os.environ.get("JAXMAP_PLAIN_XLA") != "1"
+
+
+def compiler_options(platform: str, primitives: Collection[str]) -> dict[str, Any]:
+    """The options for a program with these primitives, of those that this release of XLA knows."""
+    if platform != "cpu" or not _wanted():
+        return {}
+    options = _OWN_REDUCTIONS | (_WIDE_VECTORS if _NARROW_ONLY.isdisjoint(primitives) else {})
+    return {name: value for name, value in options.items() if _is_known(name, value)}
+
+
+@functools.cache
+def _is_known(name: str, value: Any) -> bool:
+    try:
+        jax.jit(lambda x: x).lower(np.float32(0)).compile({name: value})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def run_loop(loop: Callable[..., list[Any]], inputs: list[Any], primitives: Collection[str]) -> list[Any]:
+    """Run a loop whose body has these primitives, as one kernel where that is safe.
+
+    jax 0.10 otherwise pays a dispatch for each operation in each iteration. Later releases fuse such loops unasked.
+    """
+    if not _wanted() or jax.__version_info__ >= (0, 11) or not _SIMPLE.issuperset(primitives):
+        return loop(*inputs)
+    return [set_xla_metadata(y, xla_cpu_small_call="true", inlineable="false") for y in jax.jit(loop)(*inputs)]
