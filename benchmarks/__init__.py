@@ -1,0 +1,1 @@
+"""jaxmap beside its peers. Run `python -m benchmarks --help` from the repository root."""

@@ -74,7 +74,9 @@ class Likelihood:
         y, location = look_up(self.observed, None, data), self.location(params, data)
         arguments = {name: look_up(value, params, data) for name, value in self._arguments().items()}
         for name, value in {"mean": jax.tree.leaves(location)[0], **arguments}.items():
-            if value.ndim > y.ndim or any(n not in (1, m) for n, m in zip(value.shape[::-1], y.shape[::-1], strict=False)):
+            if value.ndim > y.ndim or any(
+                n not in (1, m) for n, m in zip(value.shape[::-1], y.shape[::-1], strict=False)
+            ):
                 raise ValueError(
                     f"The {name} has shape {value.shape}, but the observed {self.observed!r} has shape {y.shape}. "
                     "Give them the same shape, so that each observation counts once."

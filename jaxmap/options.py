@@ -42,7 +42,10 @@ class Options:
         rules = {
             "tolerance": (isinstance(tolerance, numbers.Real) and 0 < float(tolerance) < math.inf, "a positive number"),
             "max_steps": (options.max_steps is None or _is_count(options.max_steps, 1), "a whole number, 1 or more"),
-            "starts": (len(starts) > 0 if listed else _is_count(starts, 1), "a count of 1 or more, or a list of starts"),
+            "starts": (
+                len(starts) > 0 if listed else _is_count(starts, 1),
+                "a count of 1 or more, or a list of starts",
+            ),
             "seed": (_is_count(options.seed, 0), "a whole number, 0 or more"),
             "jacobian": (isinstance(options.jacobian, bool | np.bool_), "True or False"),
             "errors": (isinstance(options.errors, str) and options.errors in ("auto", "none"), '"auto" or "none"'),

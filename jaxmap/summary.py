@@ -71,6 +71,8 @@ def _batch_table(result: "Result", good: np.ndarray) -> list[str]:
 def _table(result: "Result", headings: list[str], rows: list[list[str]]) -> list[str]:
     cells = [["", *headings]] + [[name, *row] for name, row in zip(result.names, rows, strict=False)]
     first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    lines = [name.ljust(first) + "".join(c.rjust(w + 3) for c, w in zip(row, widths, strict=True)) for name, *row in cells]
+    lines = [
+        name.ljust(first) + "".join(c.rjust(w + 3) for c, w in zip(row, widths, strict=True)) for name, *row in cells
+    ]
     hidden = result.layout.size - len(rows)
     return ["", *lines] + [f"... and {hidden:,} more"] * (hidden > 0)

@@ -47,7 +47,7 @@ def derive(job: Job, flat: Answer, function: Callable[[Any, Any], Any]) -> tuple
             lacking = jnp.any(unknown & (slopes != 0), -1) | unknown.all()
             return jnp.where(lacking, jnp.nan, jnp.sqrt(jnp.maximum(variance, 0)))
 
-        return values(point), jax.tree.map(errors, jax.jacfwd(values)(point))
+        return values(point), jax.tree.map(errors, jax.jacrev(values)(point))
 
     size = job.layout.size
     covariance = np.broadcast_to(np.nan, (len(flat.params), size, size)) if flat.covariance is None else flat.covariance

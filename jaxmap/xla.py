@@ -19,7 +19,16 @@ _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 _OWN_REDUCTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
 # jax 0.10 computes atan wrongly in 512-bit vectors, and XLA may build these from it.
 _NARROW_ONLY = {"atan", "atan2", "asin", "acos", "complex"}
-_SIMPLE = ELEMENTWISE | {"broadcast_in_dim", "concatenate", "jit", "custom_jvp_call", "pad", "reshape", "slice", "squeeze"}
+_SIMPLE = ELEMENTWISE | {
+    "broadcast_in_dim",
+    "concatenate",
+    "jit",
+    "custom_jvp_call",
+    "pad",
+    "reshape",
+    "slice",
+    "squeeze",
+}
 _SIMPLE |= {"reduce_sum", "reduce_max", "split", "stack", "transpose", "unstack"}
 
 

@@ -88,7 +88,11 @@ def test_extreme_arguments():
     bernoulli = likelihoods.Bernoulli(lambda p, d: jax.nn.sigmoid(p))
     assert_allclose(bernoulli(logits, {"y": [1, 1, 0, 0]}), -np.abs(logits))
     assert_allclose(likelihoods.Poisson(lambda p, d: jnp.exp(p))(-800.0, {"y": 1}), -800)
-    for family, p, y in [(likelihoods.Poisson, 0.0, 0), (likelihoods.Bernoulli, 0.0, 0), (likelihoods.Bernoulli, 1.0, 1)]:
+    for family, p, y in [
+        (likelihoods.Poisson, 0.0, 0),
+        (likelihoods.Bernoulli, 0.0, 0),
+        (likelihoods.Bernoulli, 1.0, 1),
+    ]:
         value, slope = jax.value_and_grad(family(identity))(p, {"y": y})
         assert (value, abs(slope)) == (0, 1)
     assert bernoulli(0.0, {"y": 2}) == likelihoods.Poisson(identity)(1.0, {"y": -1}) == -np.inf
@@ -121,7 +125,11 @@ def test_student_t_with_every_argument_a_parameter():
     family = likelihoods.StudentT(lambda p, d: p["loc"], df="df", scale="scale")
     limits = {"df": jaxmap.positive, "scale": jaxmap.positive}
     result = fit(Model(family, init={"df": 10, "loc": 0, "scale": 1}, constraints=limits), {"y": y})
-    assert_allclose(list(result.params.values()), stats.t.fit(y), rtol=1e-3)
+    options = {"xatol": 1e-8, "fatol": 1e-12}
+    expected = optimize.minimize(
+        lambda p: -stats.t.logpdf(y, *p).sum(), [5, 9, 3], method="Nelder-Mead", options=options
+    )
+    assert_allclose(list(result.params.values()), expected.x, rtol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])

@@ -68,7 +68,9 @@ def test_regressions_in_raw_units_agree_with_statsmodels(family, dtype):
     for i in range(6):
         expected = sm.GLM(y[i].astype(float), x[i], reference).fit(tol=1e-12)
         assert_allclose((result.params[i] - expected.params) / expected.bse, 0, atol=1e-4)
-        assert_allclose((result.covariance[i] - expected.cov_params()) / np.outer(expected.bse, expected.bse), 0, atol=1e-3)
+        assert_allclose(
+            (result.covariance[i] - expected.cov_params()) / np.outer(expected.bse, expected.bse), 0, atol=1e-3
+        )
         assert_allclose(result.log_likelihood[i], expected.llf, rtol=1e-6)
 
 

@@ -139,7 +139,9 @@ def test_priors_identify_a_flat_direction():
 
 
 def test_an_edge_does_not_hide_a_flat_direction():
-    model = Model(lambda p, d: stats.norm.logpdf(2.0, p[0] + p[1]), init=np.array([0.0, 5]), constraints=jaxmap.positive)
+    model = Model(
+        lambda p, d: stats.norm.logpdf(2.0, p[0] + p[1]), init=np.array([0.0, 5]), constraints=jaxmap.positive
+    )
     assert fit(model).status == Status.NOT_IDENTIFIED
 
 

@@ -40,7 +40,9 @@ def test_pasilla(data_folder):
     result = fit_batch(model, data)
     assert result.converged.sum() == 14_599
     gene = result.to_frame().set_index(genes).loc["FBgn0000017"].drop("status").astype(float)
-    assert_allclose(gene[["b0", "b1", "log_alpha", "log_posterior"]], [8.43341, -0.13632, -4.53254, -56.43063], atol=2e-5)
+    assert_allclose(
+        gene[["b0", "b1", "log_alpha", "log_posterior"]], [8.43341, -0.13632, -4.53254, -56.43063], atol=2e-5
+    )
     assert_allclose(gene[["b0_se", "b1_se", "log_alpha_se"]], [0.05154, 0.07829, 0.46896], rtol=1e-3)
     zeros = np.stack(list(result.params.values()), 1)[data["y"].sum(1) == 0]
     assert_allclose(zeros, np.tile([-5.6152, -0.00021, 3.13676], (2240, 1)), atol=1e-4)

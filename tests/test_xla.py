@@ -86,7 +86,9 @@ def test_an_option_that_xla_does_not_know_is_dropped(monkeypatch):
 
 
 def smoothing(theta, y):
-    return lax.scan(lambda level, v: (level + jax.nn.sigmoid(theta[0]) * (v - level), -((v - level) ** 2)), theta[1], y)[1]
+    return lax.scan(
+        lambda level, v: (level + jax.nn.sigmoid(theta[0]) * (v - level), -((v - level) ** 2)), theta[1], y
+    )[1]
 
 
 def hidden_markov(theta, y):

@@ -128,7 +128,9 @@ class Part:
             raise ValueError("With masks or groups, each output must have a fixed shape or one axis of observations.")
         problem, row = np.nonzero(np.arange(self.width) < rows.lengths[as_index(ids), None])
         places = rows.places(ids, self.width)[problem, row] if rows.masked else row
-        np.moveaxis(whole, row_axes[0], 1)[np.asarray(ids)[problem], places] = np.moveaxis(values, row_axes[0], 1)[problem, row]
+        np.moveaxis(whole, row_axes[0], 1)[np.asarray(ids)[problem], places] = np.moveaxis(values, row_axes[0], 1)[
+            problem, row
+        ]
 
 
 def lone_batch(data: Any) -> Batch:

@@ -11,7 +11,9 @@ def as_columns(given: Any, role: str) -> dict[str, Any]:
     if given is None:
         return {}
     if not isinstance(given, Mapping) and not hasattr(given, "columns"):
-        raise TypeError(f'{role} must be a dict of arrays such as {{"y": y}}, or a data frame, not {type(given).__name__}.')
+        raise TypeError(
+            f'{role} must be a dict of arrays such as {{"y": y}}, or a data frame, not {type(given).__name__}.'
+        )
     names = list(given if isinstance(given, Mapping) else given.columns)
     for name in names:
         if not isinstance(name, str) or names.count(name) > 1:

@@ -1,5 +1,6 @@
 """A long table, read as one problem for each group."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -29,7 +30,7 @@ def grouped_batch(table: Any, by: str | Iterable[str], shared: Any, per_group: s
     lengths, leaders = np.diff(firsts, append=len(order)), order[firsts]
     converted = {name: as_numbers(column) for name, column in columns.items()}
     numbers = {name: array for name, array in converted.items() if array is not None}
-    unusable = {name: "it does not hold numbers" for name in columns.keys() - numbers.keys()}
+    unusable = dict.fromkeys(columns.keys() - numbers.keys(), "it does not hold numbers")
     groups = {name: values[leaders] for name, values in labels.items()}
 
     own = {}
@@ -42,7 +43,9 @@ def grouped_batch(table: Any, by: str | Iterable[str], shared: Any, per_group: s
         wrong = np.argwhere((in_order != expected) & ((in_order == in_order) | (expected == expected)))
         if len(wrong):
             group = ", ".join(f"{key} = {labels[key][order[wrong[0, 0]]]}" for key in keys)
-            raise ValueError(f"The per_group column {name!r} varies within the group {group}. Take it out of per_group.")
+            raise ValueError(
+                f"The per_group column {name!r} varies within the group {group}. Take it out of per_group."
+            )
 
     def places(ids: Ids, count: int) -> np.ndarray:
         index = as_index(ids)
@@ -81,9 +84,16 @@ def _codes(name: str, column: Any, labels: np.ndarray) -> np.ndarray:
 
 def _sort_into_groups(codes: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """The rows in group order, and where in that order each group begins."""
-    order = np.lexsort(codes[::-1])
-    begins = np.arange(len(order)) == 0
-    for column in codes:
-        in_order = column[order]
-        begins[1:] |= in_order[1:] != in_order[:-1]
-    return order, np.flatnonzero(begins)
+    count = len(codes[0])
+    key = functools.reduce(lambda key, column: _ranks(key * count + column), map(_ranks, codes))
+    # Sorting keys with the row number in their low bits is several times faster than a stable argsort.
+    bits = count.bit_length()
+    packed = np.sort(key << bits | np.arange(count))
+    return packed & ((1 << bits) - 1), np.flatnonzero(np.diff(packed >> bits, prepend=-1))
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Whole numbers below `len(values)` that sort as the values do."""
+    if values.dtype.kind == "i" and len(values) and int(values.max()) - int(values.min()) < len(values):
+        return values.astype(np.int64) - values.min()
+    return np.unique(values, return_inverse=True)[1]

@@ -35,7 +35,9 @@ def find_solver(solver: Any) -> Solver | None:
 def plan_attempts(solver: Solver | None, posterior: Posterior, dtype: np.dtype, max_steps: int | None) -> list[Attempt]:
     structured, size, float64 = posterior.whitened is not None, posterior.coordinates.size, np.dtype("float64")
     if not structured and (isinstance(solver, GaussNewton) or getattr(solver, "by_qr", False)):
-        raise ValueError(f"{solver} needs the likelihood's structure. Use one of jaxmap.likelihoods, or another solver.")
+        raise ValueError(
+            f"{solver} needs the likelihood's structure. Use one of jaxmap.likelihoods, or another solver."
+        )
     patient = max_steps or NEWTON_STEPS
     if isinstance(solver, Newton):
         attempts = [Attempt(None, solver, 0, float64)]

@@ -41,7 +41,9 @@ class Feed:
             if name in part.batch.unusable:
                 raise TypeError(f"The model reads the column {name!r}, but {part.batch.unusable[name]}.") from error
             known = [*self.examples, *(params if isinstance(params, dict) else ())]
-            raise ValueError(f"The model reads {name!r}, which is in neither data nor params. {choices(name, known)}") from error
+            raise ValueError(
+                f"The model reads {name!r}, which is in neither data nor params. {choices(name, known)}"
+            ) from error
 
     def shared(self, reads: Collection[str]) -> dict[str, np.ndarray]:
         with np.errstate(over="ignore"):
@@ -105,6 +107,8 @@ class Evaluator:
         if device not in self._kernels:
             size = math.isqrt(sum(a.size for a in jax.tree.leaves((self.params, self.outputs)))) + 1
             inputs = (self.params, self.own, jax.ShapeDtypeStruct((), np.bool_))  # the last gives the chunk a length
-            self._kernels[device] = Kernel(Evaluate(feed.sizes([self.traced], size, device)), inputs, feed.dtype, device)
+            self._kernels[device] = Kernel(
+                Evaluate(feed.sizes([self.traced], size, device)), inputs, feed.dtype, device
+            )
         common = (self.traced, feed.shared(self.traced.graph.reads))
         return self._kernels[device](common, (params, feed.part.read(self.own, ids), np.ones(len(ids), bool)))

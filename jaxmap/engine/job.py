@@ -109,7 +109,11 @@ class Job:
 
         def floats(*shape: int, wanted: Any = True) -> Any:
             if wanted:
-                return np.empty((count, *shape), options.dtype) if everyone else np.full((count, *shape), np.nan, options.dtype)
+                return (
+                    np.empty((count, *shape), options.dtype)
+                    if everyone
+                    else np.full((count, *shape), np.nan, options.dtype)
+                )
 
         status = np.full(count, Status.SKIPPED, np.int8)
         status[as_index(self.batch.ids)] = Status.NON_FINITE
@@ -153,7 +157,10 @@ class Job:
         example = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], _FLOAT64), arguments)
         full, longer = (Evaluator(function, example, batch.whole(extra), _FLOAT64).outputs for extra in (0, 1))
         outputs = jax.tree.map(lambda a: np.full((batch.count, *a.shape), np.nan), full)
-        row_axes = [np.flatnonzero(np.not_equal(a.shape, b.shape)) for a, b in zip(*map(jax.tree.leaves, (full, longer)), strict=True)]
+        row_axes = [
+            np.flatnonzero(np.not_equal(a.shape, b.shape))
+            for a, b in zip(*map(jax.tree.leaves, (full, longer)), strict=True)
+        ]
 
         def fill(evaluator: Evaluator, ids: Ids) -> int:
             values = evaluator(jax.tree.map(lambda a: a[as_index(ids)], arguments), ids, self.device)
@@ -162,6 +169,11 @@ class Job:
             return len(ids)
 
         parts = for_each_part(batch, lambda part: Evaluator(function, example, part, _FLOAT64))
-        tasks = (functools.partial(fill, e, part.ids[i : i + 4096]) for part, e in parts if e for i in range(0, len(part.ids), 4096))
+        tasks = (
+            functools.partial(fill, e, part.ids[i : i + 4096])
+            for part, e in parts
+            if e
+            for i in range(0, len(part.ids), 4096)
+        )
         run_tasks(tasks, len(batch.ids), threads, progress=False)
         return outputs

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxmap import xla
+from jaxmap.engine.lapack import in_small_batches
 from jaxmap.graphs import primitives
 from jaxmap.objective.tracing import precision
 
@@ -33,7 +34,9 @@ class Kernel:
         leaves, capacity = jax.tree.leaves(inputs), self.program.sizes.capacity
         with precision(self.dtype), jax.default_device(self.device):
             self._executable = self._executable or self._compile(common)
-            pieces = [self._run(common, [a[i : i + capacity] for a in leaves]) for i in range(0, len(leaves[0]), capacity)]
+            pieces = [
+                self._run(common, [a[i : i + capacity] for a in leaves]) for i in range(0, len(leaves[0]), capacity)
+            ]
         return jax.tree.map(lambda *arrays: np.concatenate(arrays), *pieces) if len(pieces) > 1 else pieces[0]
 
     def _run(self, common: Any, leaves: list[np.ndarray]) -> Any:
@@ -53,6 +56,7 @@ class Kernel:
         with slot.lock:
             if slot.executable is None:
                 traced = jax.jit(lambda *given: self.program(*given)).trace(*arguments)
+                traced = in_small_batches(traced, arguments) if self.device.platform == "cpu" else traced
                 options = xla.compiler_options(self.device.platform, primitives(traced.jaxpr))
                 slot.executable = traced.lower().compile(options)
             return slot.executable
@@ -86,6 +90,9 @@ def _staging(shapes: list[jax.ShapeDtypeStruct]) -> Iterator[list[np.ndarray]]:
     if len(memory) < starts[-1] + 64:
         memory = np.empty(starts[-1] + 64, np.uint8)
     aligned = memory[-memory.ctypes.data % 64 :]
-    yield [aligned[a : a + n].view(like.dtype).reshape(like.shape) for a, n, like in zip(starts, sizes, shapes, strict=False)]
+    yield [
+        aligned[a : a + n].view(like.dtype).reshape(like.shape)
+        for a, n, like in zip(starts, sizes, shapes, strict=False)
+    ]
     if len(memory) <= 2**25:
         _spare_memory.append(memory)

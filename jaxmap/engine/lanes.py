@@ -73,7 +73,9 @@ def run_lanes(
         states = states._replace(done=states.done | ~real)
 
         enough = jnp.where(queued < count, max(1, lanes // 4), lanes)
-        states = lax.while_loop(lambda states: states.done.sum() < enough, lambda states: step_all(given, states), states)
+        states = lax.while_loop(
+            lambda states: states.done.sum() < enough, lambda states: step_all(given, states), states
+        )
         finished = jnp.where(states.done & real, ids, capacity)
         outputs = jax.tree.map(lambda a, b: a.at[finished].set(b, mode="drop"), outputs, keep(states))
         return ids, queued, states, outputs

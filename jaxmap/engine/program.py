@@ -86,7 +86,9 @@ class Fit:
         if search is not None:
             seeds = map_tiles(begin_search, inputs, count, sizes.hessian_lanes)
             found = run_lanes(lambda _, s: s, search_step, lambda s: (s.x, s.steps), inputs, seeds, count, sizes.lanes)
-        endings = run_lanes(begin_finish, finish_step, lambda s: Ending(*s[:5]), inputs, found, count, sizes.hessian_lanes)
+        endings = run_lanes(
+            begin_finish, finish_step, lambda s: Ending(*s[:5]), inputs, found, count, sizes.hessian_lanes
+        )
         return map_tiles(answer, (inputs, endings), count, sizes.hessian_lanes)
 
 

@@ -32,7 +32,9 @@ def find_layout(init: Any, part: Part) -> Layout:
     if callable(init):
         layout = Layout.of(Evaluator(lambda _, data: init(data), None, part, _FLOAT64).outputs)
     else:
-        layout = Layout.of(jax.tree.map_with_path(lambda path, v: _numbers(f"init{jax.tree_util.keystr(path)}", v), init))
+        layout = Layout.of(
+            jax.tree.map_with_path(lambda path, v: _numbers(f"init{jax.tree_util.keystr(path)}", v), init)
+        )
     if not layout.size:
         raise ValueError('init holds no parameters. Give starting values, such as init={"a": 1.0}.')
     return layout

@@ -77,6 +77,7 @@ class Coordinates:
     layout: Layout
     maps: tuple[Constraint | None, ...]  # for each leaf, or None if it is fixed
     bounded: bool
+    capped: bool  # whether any coordinate has an upper bound
     kinked: bool
 
     @property

@@ -39,7 +39,9 @@ class _Edit(NamedTuple):
 
 
 def with_length(entries: dict[str, Any], rows: Collection[str], length: Any) -> dict[str, Any]:
-    return entries | {name: jax.ShapeDtypeStruct((length, *entries[name].shape[1:]), entries[name].dtype) for name in rows}
+    return entries | {
+        name: jax.ShapeDtypeStruct((length, *entries[name].shape[1:]), entries[name].dtype) for name in rows
+    }
 
 
 def trace_padded(
@@ -69,11 +71,17 @@ def trace_padded(
         count = data[ROW_COUNT]
 
         def apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
-            return _edited(equation, inputs, edits[id(equation)], count) if id(equation) in edits else bind(equation, inputs)
+            return (
+                _edited(equation, inputs, edits[id(equation)], count)
+                if id(equation) in edits
+                else bind(equation, inputs)
+            )
 
         arguments = jax.tree.leaves(params) + [data[name] for name in wide.graph.reads]
         outputs = replay(wide.graph.jaxpr, wide.constants, arguments, apply)
-        return wide.graph.outputs.unflatten([_masked(y, a, count, 0) for y, a in zip(outputs, output_axes, strict=True)])
+        return wide.graph.outputs.unflatten(
+            [_masked(y, a, count, 0) for y, a in zip(outputs, output_axes, strict=True)]
+        )
 
     return trace(padded, params, entries | {ROW_COUNT: jax.ShapeDtypeStruct((), np.int32)})
 
@@ -120,7 +128,9 @@ class _Comparison(NamedTuple):
             _require(parameters_key(equation) == parameters_key(other))
         elif name in _NEUTRAL:
             _require(not params.get("reverse"))
-            along = params["dimension_numbers"][0] if name == "dot_general" else [params.get("axes", [params.get("axis")])]
+            along = (
+                params["dimension_numbers"][0] if name == "dot_general" else [params.get("axes", [params.get("axis")])]
+            )
             reduced = {i: [axis for axis in ins[i] if axis in axes] for i, axes in enumerate(along)}
             return edit._replace(masks={i: axes for i, axes in reduced.items() if axes and _NEUTRAL[name] is not None})
         elif name == "iota":
@@ -128,7 +138,12 @@ class _Comparison(NamedTuple):
         elif name == "scan" and params["length"] != other.params["length"]:
             body = params["jaxpr"].jaxpr
             _require(not params["reverse"] and not self.edits(body, other.params["jaxpr"].jaxpr))
-            _require(all(axes == [0] * (a.aval.ndim - b.aval.ndim) for axes, a, b in zip(ins, equation.invars, body.invars, strict=True)))
+            _require(
+                all(
+                    axes == [0] * (a.aval.ndim - b.aval.ndim)
+                    for axes, a, b in zip(ins, equation.invars, body.invars, strict=True)
+                )
+            )
             return edit._replace(special=True)
         elif name in _CALLS:
             _require(not self.edits(params[_CALLS[name]].jaxpr, other.params[_CALLS[name]].jaxpr))

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jaxmap import likelihoods
+from jaxmap.graphs import primitives
 from jaxmap.model import Model
 from jaxmap.objective.coordinates import Coordinates
 from jaxmap.objective.support import Support
@@ -35,6 +36,10 @@ class Posterior:
     @property
     def reads(self) -> set[str]:
         return {name for function in self.functions for name in function.graph.reads}
+
+    @property
+    def primitives(self) -> set[str]:
+        return primitives(self.log_likelihood.graph.jaxpr) | primitives(self.log_prior.graph.jaxpr)
 
     @property
     def hide_nan(self) -> list[str]:

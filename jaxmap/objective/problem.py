@@ -1,15 +1,15 @@
 """One problem's negative log posterior, as the solvers see it: a function of one flat vector."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmap.likelihoods import Misfit
 from jaxmap.objective.coordinates import Limits, flatten
+from jaxmap.objective.derivatives import Derivatives
 from jaxmap.objective.posterior import Posterior
-from jaxmap.objective.rewrite import rewritten
 
 
 class Problem:
@@ -20,13 +20,16 @@ class Problem:
     """
 
     def __init__(self, posterior: Posterior, data: dict[str, Any], start: Array, *, on_cpu: bool) -> None:
-        self.posterior, self.data, self.start, self.on_cpu = posterior, data, start, on_cpu
+        self.posterior, self.data, self.start = posterior, data, start
+        self.derivatives = Derivatives(on_cpu, forward="custom_vjp_call" not in posterior.primitives)
         self.coordinates = posterior.coordinates
         self.has_edges = posterior.limits is not None
         zeros = jnp.zeros(self.coordinates.size, start.dtype)
         self.limits = Limits(zeros - jnp.inf, zeros + jnp.inf, zeros, zeros)
         if posterior.limits:
             self.limits = posterior.limits(self.coordinates.layout.unflatten(start), data)
+        if not self.coordinates.capped:  # known at compile time, so that XLA drops the work
+            self.limits = self.limits._replace(upper=zeros + jnp.inf)
         self.lower = self.limits.lower + self.margin(self.limits.lower)
         self.upper = self.limits.upper - self.margin(self.limits.upper)
 
@@ -34,10 +37,6 @@ class Problem:
     def margin(edge: Array) -> Array:
         smallest = 1e-75 if edge.dtype == jnp.float64 else 1e-18
         return jnp.where(jnp.isfinite(edge), jnp.maximum(jnp.abs(edge) * jnp.finfo(edge.dtype).eps, smallest), 0)
-
-    def fast(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap a function once all its derivatives have been taken."""
-        return rewritten(function) if self.on_cpu else function
 
     def first_point(self) -> Array:
         """The start in box coordinates, or NaN if it lies outside the constraints."""
@@ -71,10 +70,14 @@ class Problem:
         assert self.posterior.whitened is not None
         return flatten(self.posterior.whitened(self.params(z), self.data))
 
+    def misfit(self, z: Array) -> Misfit:
+        assert self.posterior.misfit is not None
+        return self.derivatives.evaluate(self.posterior.misfit, self.params(z), self.data)
+
     def near(self, z: Array) -> "Local":
         if self.posterior.misfit is None:
             return Local(self, 1.0, 0.0)
-        misfit = self.fast(self.posterior.misfit)(self.params(z), self.data)
+        misfit = self.misfit(z)
         return Local(self, misfit.variance, misfit.rounding)
 
     def _room(self, z: Array) -> tuple[Array, Array, Array]:
@@ -103,11 +106,20 @@ class Problem:
         if not self.coordinates.bounded:
             return u
         has_lower, has_upper = jnp.isfinite(self.lower), jnp.isfinite(self.upper)
+        if not self.coordinates.capped:
+            return jnp.where(has_lower, self.lower + jnp.exp(jnp.where(has_lower, u, 0)), u)
         width = self._room(u)[2]
         upwards = has_lower & ~(has_upper & (u > 0))  # measured from the nearer edge, which keeps it inside
         growth = jnp.exp(jnp.where(upwards, u, jnp.where(has_upper, -u, 0)))
         distance = jnp.where(has_lower & has_upper, width * growth / (1 + growth), growth)
         return jnp.where(upwards, self.lower + distance, jnp.where(has_upper, self.upper - distance, u))
+
+    def nears_edge(self, gradient: Array, step: Array) -> Array:
+        """Whether a search has little left to gain but is still striding towards an edge, which `u` never reaches."""
+        if not self.coordinates.bounded:
+            return jnp.array(False)
+        edge = jnp.where(step < 0, jnp.isfinite(self.lower), jnp.isfinite(self.upper))
+        return jnp.any(edge & (jnp.abs(step) > 0.5) & (gradient * step < 0) & (jnp.abs(gradient) < 0.3))
 
     def unconstrained_value(self, u: Array) -> Array:
         """The same function over `u`. Its minimum is the same mode, unless that lies on an edge."""

@@ -47,7 +47,8 @@ class Support:
         free = [name for name in self.maps if name not in self.fixed]
         bounded = any(map(self.is_constrained, free))
         maps = tuple(self.maps[name] if name in free else None for name in self.maps)
-        return Coordinates(self.layout, maps, bounded, bool(self.kinked))
+        capped = any(c.ends()[1] is not None for name in free for c in self.constraints[name])
+        return Coordinates(self.layout, maps, bounded, capped, bool(self.kinked))
 
     def ends(self, name: str, data: Any) -> tuple[Array, Array]:
         """The lowest and the highest value of each element of a parameter."""
@@ -81,7 +82,9 @@ class Support:
         try:
             return jnp.broadcast_to(value, shape)
         except ValueError:
-            raise ValueError(f"A bound or prior of {name!r} has shape {value.shape}, but {name!r} has {shape}.") from None
+            raise ValueError(
+                f"A bound or prior of {name!r} has shape {value.shape}, but {name!r} has {shape}."
+            ) from None
 
     def limits(self, params: Any, data: Any) -> Limits:
         parts: list[list[Array]] = []
@@ -100,7 +103,9 @@ class Support:
             return model.total_log_prior
 
         def log_prior(params: Any, data: Any) -> Array:
-            leaves = named_leaves(params) | {n: self._spread(n, self.priors[n].arguments()["loc"], data) for n in self.kinked}
+            leaves = named_leaves(params) | {
+                n: self._spread(n, self.priors[n].arguments()["loc"], data) for n in self.kinked
+            }
             return sum((p.log_density(leaves[name], params, data) for name, p in self.priors.items()), jnp.zeros(()))
 
         return log_prior

@@ -5,7 +5,7 @@ values in them cost no compilation.
 """
 
 import gc
-import weakref
+import os
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,7 +15,10 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxmap.graphs import bind, flat_graph, is_graph, live_equations, replay, retrace, variables
+from jaxmap.graphs import equations, flat_graph, is_graph, live_equations, replay, variables
+
+_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 
 @contextmanager
@@ -63,7 +66,7 @@ def trace(function: Callable[[Any, Any], Any], params: Any, data: dict[str, Any]
     jaxpr = _Program(list(closed.jaxpr.constvars), [*inputs[:split], *entries.values()], kept, closed.jaxpr.outvars)
     # Copies, since holding JAX's view of an array would pin its precision for the user too.
     constants = [value if isinstance(value, jax.Array) else np.array(value) for value in closed.consts]
-    return Traced(constants, Graph(_fingerprint(jaxpr), jaxpr, outputs, tuple(entries)))
+    return Traced(constants, Graph((_fingerprint(jaxpr), _rules_key(jaxpr, split)), jaxpr, outputs, tuple(entries)))
 
 
 @dataclass(frozen=True)
@@ -118,32 +121,33 @@ def _fingerprint(jaxpr: Any) -> Hashable:
     return inputs, body, use(jaxpr.outvars)
 
 
-_RULES: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
-
-
 def parameters_key(equation: JaxprEqn) -> Hashable:
-    if equation.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
-        return tuple((name, _parameter(value)) for name, value in equation.params.items())
-    body = equation.params["call_jaxpr"]
-    if body not in _RULES:
-        _RULES[body] = _parameter(body), _derivative_rule(equation)
-    return _RULES[body]
+    if equation.primitive.name in _CUSTOM:  # its rule is a new Python object in every trace
+        return _parameter(equation.params["call_jaxpr"])
+    return tuple((name, _parameter(value)) for name, value in equation.params.items())
 
 
-def _derivative_rule(equation: JaxprEqn) -> Hashable:
-    """A custom rule is a new Python object in every trace, so it is known by the derivative that it computes."""
+def _rules_key(jaxpr: Any, parameters: int) -> Hashable:
+    """The user's own derivative rules, known by the gradient that they compute."""
 
-    def pull_back(*inputs: Any) -> Any:
-        closed_over = equation.params["num_consts"]
-        outputs, backward = jax.vjp(lambda *given: bind(equation, [*inputs[:closed_over], *given]), *inputs[closed_over:])
-        return backward([y if y.dtype.kind in "fc" else np.zeros(y.shape, jax.dtypes.float0) for y in outputs])
+    def is_foreign(equation: JaxprEqn) -> bool:
+        source = equation.params["call_jaxpr"].jaxpr.debug_info.func_filename or ""
+        return equation.primitive.name == "custom_vjp_call" or not source.startswith(_JAX_FOLDER)
 
-    def open_calls(inner: JaxprEqn, inputs: list[Any]) -> list[Any]:
-        if inner.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
-            return replay(inner.params["call_jaxpr"].jaxpr, inner.params["call_jaxpr"].consts, inputs, open_calls)
-        return bind(inner, inputs)
+    if not parameters or not any(e.primitive.name in _CUSTOM and is_foreign(e) for e in equations(jaxpr)):
+        return None
 
-    return _parameter(retrace(jax.make_jaxpr(pull_back)(*(atom.aval for atom in equation.invars)), open_calls))
+    def gradient(constants: list[Any], inputs: list[Any]) -> Any:
+        def total(params: list[Any]) -> Any:
+            return sum(
+                y.sum() * 1.0 for y in map(jax.numpy.asarray, replay(jaxpr, constants, params + inputs[parameters:]))
+            )
+
+        return jax.grad(total)(inputs[:parameters])
+
+    return _parameter(
+        jax.make_jaxpr(gradient)(*([var.aval for var in group] for group in (jaxpr.constvars, jaxpr.invars)))
+    )
 
 
 def _parameter(value: Any) -> Hashable:

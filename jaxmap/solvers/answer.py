@@ -51,7 +51,7 @@ def make_answer(problem: Problem, ending: Ending, *, errors: bool, by_qr: bool) 
 
     noise_scale = freedom = None
     if problem.posterior.misfit:
-        misfit = problem.fast(problem.posterior.misfit)(problem.params(z), problem.data)
+        misfit = problem.misfit(z)
         moving = ~edge & ~coordinates.redundant(z)
         freedom = misfit.count - jnp.sum(moving, dtype=z.dtype)
         variance = misfit.variance * misfit.count / freedom
@@ -77,5 +77,8 @@ def make_answer(problem: Problem, ending: Ending, *, errors: bool, by_qr: bool) 
     known = (status == Status.CONVERGED) & ~at_bound
     std_errors = jnp.where(known, jnp.sqrt(jnp.sum(whitener**2, -1)), jnp.nan)
     covariance = jnp.where(known[:, None] & known, gram(whitener), jnp.nan) if errors else None
-    params, *values = (jnp.where(status == Status.NON_FINITE, jnp.nan, v) for v in (to_flat(exact), *problem.fast(logs)(z)))
+    params, *values = (
+        jnp.where(status == Status.NON_FINITE, jnp.nan, v)
+        for v in (to_flat(exact), *problem.derivatives.evaluate(logs, z))
+    )
     return Answer(params, std_errors, covariance, at_bound, *values, status, ending.steps, noise_scale, freedom)  # type: ignore[arg-type]

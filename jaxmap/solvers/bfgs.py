@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmap.objective.problem import Problem
 from jaxmap.solvers.base import Goal, Solver
-from jaxmap.solvers.linalg import choose, dot, expand, gram, inverse_root
+from jaxmap.solvers.linalg import choose, dot, gram, inverse_root
 from jaxmap.solvers.line_search import judge_trial
 
 
@@ -36,7 +35,7 @@ class BFGS(Solver):
 
     def init(self, problem: Problem, z: Array) -> State:
         x = problem.unconstrain(z)
-        value, gradient, hessian = problem.fast(lambda u: expand(problem.unconstrained_value, u))(x)
+        value, gradient, hessian = problem.derivatives.hessian(problem.unconstrained_value, x)
         diagonal = jnp.abs(jnp.diag(hessian))
         diagonal = jnp.where((diagonal > 0) & jnp.isfinite(diagonal), diagonal, 1 / jnp.maximum(x * x, 1))
         inverse = gram(inverse_root(hessian + jnp.diag(jnp.sqrt(jnp.finfo(x.dtype).eps) * diagonal)))
@@ -47,7 +46,7 @@ class BFGS(Solver):
 
     def step(self, problem: Problem, state: State, goal: Goal) -> State:
         s = state.fraction * state.direction
-        value, gradient = problem.fast(jax.value_and_grad(problem.unconstrained_value))(state.x + s)
+        value, gradient = problem.derivatives.gradient(problem.unconstrained_value, state.x + s)
         accepted, shrink = judge_trial(state.value, value, dot(state.gradient, s), dot(gradient, s))
 
         y = gradient - state.gradient
@@ -67,6 +66,7 @@ class BFGS(Solver):
         squared_decrement = -dot(gradient, direction)
         arrived = accepted & (squared_decrement <= goal.tolerance**2)
         lost = ~(fraction * squared_decrement > 1e-4 * goal.tolerance**2)
-        done = arrived | lost | (state.steps + 1 >= goal.max_steps)
+        at_edge = accepted & (squared_decrement < 3) & problem.nears_edge(gradient, direction)
+        done = arrived | lost | at_edge | (state.steps + 1 >= goal.max_steps)
         x = jnp.where(arrived & (squared_decrement > 0), x + direction, x)
         return State(x, value, gradient, inverse, direction, fraction, state.steps + 1, done)

@@ -2,14 +2,12 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmap.graphs import primitives
 from jaxmap.objective.problem import Local
 from jaxmap.solvers.active_set import Face, find_face
-from jaxmap.solvers.linalg import dot, expand, gram, inverse_root, invert_triangle
+from jaxmap.solvers.linalg import dot, gram, inverse_root, invert_triangle
 
 
 class Matrix(NamedTuple):
@@ -59,14 +57,16 @@ def is_regular(whitener: Array, diagonal: Array, least_damping: float) -> Array:
 
 def quadratic_model(local: Local, z: Array, *, exact: bool, by_qr: bool) -> tuple[Array, Array, Face, Curvature]:
     """The smooth value and gradient, the face, and the exact Hessian or else the Fisher information plus the prior's."""
-    problem = local.problem
+    problem, derivatives = local.problem, local.problem.derivatives
     structured = problem.posterior.whitened is not None
     # A structured likelihood has QR to fall back on, and does so before the matrix costs it many digits.
     least = 1e-4 if z.dtype == jnp.float32 else 1e-22 if by_qr else 1e-10 if structured else 1e-13
     if exact and not by_qr:
-        value, gradient, matrix = problem.fast(lambda z: expand(local.smooth, z))(z)
+        value, gradient, matrix = derivatives.hessian(local.smooth, z)
     else:
-        value, gradient, columns, prior = problem.fast(lambda z: _fisher_parts(local, z))(z)
+        value, gradient = derivatives.gradient(local.smooth, z)
+        columns, prior = derivatives.columns(problem.whitened, z), derivatives.hessian(local.penalty, z)[2]
+        columns = jnp.where(jnp.isnan(columns), 0, columns)
         matrix = gram(columns) + prior
     face = find_face(local, z, gradient, jnp.diag(matrix))
     if not by_qr:
@@ -82,20 +82,9 @@ def quadratic_model(local: Local, z: Array, *, exact: bool, by_qr: bool) -> tupl
     root = _stacked_root(columns.T, face.free, padding)
     basis = invert_triangle(root).T * face.free[:, None] * face.free
     if exact:
-        whitened = jnp.where(face.free, problem.fast(lambda z: expand(local.smooth, z, basis))(z)[2], 0) @ basis.T
+        whitened = jnp.where(face.free, derivatives.hessian(local.smooth, z, basis)[2], 0) @ basis.T
     else:
         whitened = gram(basis @ columns) + basis @ jnp.where(face.free[:, None] & face.free, prior, 0) @ basis.T
     correction = jnp.linalg.cholesky(whitened + jnp.diag(~face.free)).T
     sound = jnp.isfinite(correction.sum()) & is_regular(basis.T, diagonal, least)
     return value, gradient, face, Root(jnp.where(sound, correction @ root, root), diagonal, sound, least)
-
-
-def _fisher_parts(local: Local, z: Array) -> tuple[Array, Array, Array, Array]:
-    """The value, the gradient, a row per coordinate of the whitened Jacobian, and the prior's Hessian."""
-    value, gradient = jax.value_and_grad(local.smooth)(z)
-    whitened = local.problem.whitened
-    if "custom_vjp_call" in primitives(local.problem.posterior.log_likelihood.graph.jaxpr):
-        columns = jax.jacrev(whitened)(z).T  # ODE solvers and the like have no forward derivative
-    else:
-        columns = jax.vmap(lambda e: jax.jvp(whitened, (z,), (e,))[1])(jnp.eye(z.size, dtype=z.dtype))
-    return value, gradient, jnp.where(jnp.isnan(columns), 0, columns), expand(local.penalty, z)[2]

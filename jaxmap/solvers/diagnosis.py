@@ -53,4 +53,6 @@ def diagnose(history: History, local: Local, z: Array, proposal: Proposal) -> tu
     escaped = jnp.any(jnp.abs(z) > jnp.finfo(z.dtype).max ** 0.3) & (history.length > 0)
     stationary = proposal.steepness <= DEFAULT_TOLERANCE[z.dtype.name] * jnp.sqrt(local.dispersion)
     status = jnp.where(stationary, Status.NOT_IDENTIFIED, Status.STALLED)
-    return escaped | (history.quiet >= _PATIENCE), jnp.where(escaped | (history.drift >= _DRIFTING), Status.NO_MODE, status)
+    return escaped | (history.quiet >= _PATIENCE), jnp.where(
+        escaped | (history.drift >= _DRIFTING), Status.NO_MODE, status
+    )

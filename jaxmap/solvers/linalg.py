@@ -1,6 +1,5 @@
 """Dense algebra for one problem, written so that it vectorises across lanes when the matrices are tiny."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -29,17 +28,6 @@ def norm(a: Array) -> Array:
 def choose(condition: Array, chosen: Any, other: Any) -> Any:
     """`jnp.where` over two pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
-
-
-def expand(function: Callable[[Array], Array], x: Array, basis: Array | None = None) -> tuple[Array, Array, Array]:
-    """The value, the gradient, and the Hessian times each row of `basis`, which defaults to the identity."""
-    basis = jnp.eye(x.size, dtype=x.dtype) if basis is None else basis
-
-    def push(direction: Array) -> tuple[Array, Array, Array]:
-        (value, gradient), (_, product) = jax.jvp(jax.value_and_grad(function), (x,), (direction,))
-        return value, gradient, product
-
-    return jax.vmap(push, out_axes=(None, None, 0))(basis)
 
 
 def invert_triangle(upper: Array) -> Array:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -49,8 +48,7 @@ class Newton(Solver):
         proposal = propose(z, face, curvature, state.region, bold, problem.has_edges)
 
         probe = verdict.plan_probe(local, face, proposal, standard, state.schedule)
-        differentiate = problem.fast(lambda x, v: jax.jvp(jax.value_and_grad(local.smooth), (x,), (v,)))
-        (new_value, new_gradient), (_, bend) = differentiate(probe.point, probe.direction)
+        new_value, new_gradient, bend = problem.derivatives.along(local.smooth, probe.point, probe.direction)
         gradients = gradient, new_gradient
         found = verdict.judge(local, z, face, curvature, proposal, standard, state.schedule, probe, gradients, bend)
 

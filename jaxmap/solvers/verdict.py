@@ -121,7 +121,9 @@ def judge(
     quadratic = proposal.full & jnp.all(drift <= _STEADY) & contracts
 
     length = probe.length / jnp.sqrt(local.dispersion)
-    reach = jnp.where(probing, jnp.where(steady, 30 * length, jnp.minimum(schedule.reach, 1e-3 * length)), schedule.reach)
+    reach = jnp.where(
+        probing, jnp.where(steady, 30 * length, jnp.minimum(schedule.reach, 1e-3 * length)), schedule.reach
+    )
     promising = jnp.where(proposal.full & ~probing, jnp.all(drift <= 0.3), schedule.promising)
     promising &= ~probing | jnp.all(drift <= 0.3) | (probe.length > proposal.decrement)
     return Verdict(probing & responds & steady, quadratic, Schedule(promising, probing & ~quadratic, reach))

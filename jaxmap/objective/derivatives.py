@@ -1,0 +1,58 @@
+"""Derivatives of functions of one flat vector, taken in the way that the model allows and the device likes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmap.objective.rewrite import rewritten
+
+Function = Callable[[Array], Array]
+
+
+@dataclass(frozen=True)
+class Derivatives:
+    """Automatic differentiation. Nothing that it returns may be differentiated again."""
+
+    on_cpu: bool
+    forward: bool  # false for a model with a custom_vjp, such as an ODE solver's, which has only a reverse mode
+
+    def evaluate(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return (rewritten(function) if self.on_cpu else function)(*arguments)
+
+    def gradient(self, function: Function, x: Array) -> tuple[Array, Array]:
+        """The value and the gradient."""
+        return self.evaluate(jax.value_and_grad(function), x)
+
+    def along(self, function: Function, x: Array, direction: Array) -> tuple[Array, Array, Array]:
+        """The value, the gradient, and the Hessian times a direction."""
+        return self.evaluate(lambda x, v: self._along(function, x, v), x, direction)
+
+    def hessian(self, function: Function, x: Array, basis: Array | None = None) -> tuple[Array, Array, Array]:
+        """The value, the gradient, and the Hessian times each row of `basis`, which defaults to the identity."""
+
+        def products(x: Array) -> tuple[Array, Array, Array]:
+            rows = jnp.eye(x.size, dtype=x.dtype) if basis is None else basis
+            return jax.vmap(lambda v: self._along(function, x, v), out_axes=(None, None, 0))(rows)
+
+        return self.evaluate(products, x)
+
+    def columns(self, function: Function, x: Array) -> Array:
+        """The Jacobian of a vector function, with a row for each coordinate of `x`."""
+
+        def rows(x: Array) -> Array:
+            if not self.forward:
+                return jax.jacrev(function)(x).T
+            return jax.vmap(lambda v: jax.jvp(function, (x,), (v,))[1])(jnp.eye(x.size, dtype=x.dtype))
+
+        return self.evaluate(rows, x)
+
+    def _along(self, function: Function, x: Array, direction: Array) -> tuple[Array, Array, Array]:
+        if self.forward:
+            (value, gradient), (_, product) = jax.jvp(jax.value_and_grad(function), (x,), (direction,))
+            return value, gradient, product
+        gradient, backward, value = jax.vjp(lambda x: jax.value_and_grad(function)(x)[::-1], x, has_aux=True)
+        return value, gradient, backward(direction)[0]

@@ -1,0 +1,102 @@
+"""The lanes, the threads and the devices."""
+
+import subprocess
+import sys
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxmap
+from jaxmap.data.batch import array_batch
+from jaxmap.engine.job import Job
+from jaxmap.engine.kernels import Kernel
+from jaxmap.engine.lanes import run_lanes
+from jaxmap.options import Options
+
+
+class Countdown(NamedTuple):
+    left: jax.Array
+    taken: jax.Array
+    done: jax.Array
+
+
+@pytest.mark.parametrize(("lanes", "count"), [(1, 7), (8, 3), (8, 250), (8, 256)])
+def test_lanes_give_each_problem_its_own_steps(lanes, count):
+    needed = np.random.default_rng(0).integers(1, 40, 256)
+
+    def step(given, state):
+        return Countdown(state.left - 1, state.taken + 1, state.left == 1)
+
+    def run(needed, count):
+        begin = lambda given, _: Countdown(given, 0 * given, given < 0)  # noqa: E731
+        return run_lanes(begin, step, lambda state: state.taken, needed, None, count, lanes)
+
+    assert_array_equal(jax.jit(run)(needed, count)[:count], needed[:count])
+
+
+GAUSSIAN_PROCESSES = """
+import jax, jax.numpy as jnp, numpy as np, jaxmap
+from jax.scipy import stats
+t = np.linspace(0, 5, 40)
+def log_likelihood(p, d):
+    kernel = jnp.exp(p[0] - jnp.exp(p[1]) * (t[:, None] - t) ** 2) + jnp.exp(p[2]) * jnp.eye(40)
+    return stats.multivariate_normal.logpdf(d["y"], jnp.zeros(40), kernel) - jnp.linalg.solve(kernel, t)[0] / 1e3
+y = np.sin(t) + np.random.default_rng(0).normal(0, 0.3, (600, 40))
+model = jaxmap.Model(log_likelihood, jaxmap.priors.Normal(0, 2), init=np.zeros(3))
+assert jaxmap.fit_batch(model, {"y": y}).converged.all()
+"""
+
+
+def test_batched_linear_algebra_does_not_deadlock():
+    assert subprocess.run([sys.executable, "-c", GAUSSIAN_PROCESSES], timeout=300, check=False).returncode == 0
+
+
+class Card:
+    platform = "gpu"
+
+    def memory_stats(self):
+        return {"bytes_limit": 60 * 2**30}
+
+
+T = np.linspace(0, 3, 12)
+Y = np.random.default_rng(0).normal(2 * np.exp(-T), 0.1, (5000, 12))
+CURVE = jaxmap.Model(
+    jaxmap.likelihoods.Normal(lambda p, d: jnp.exp(-jnp.outer(T, p[1:])) @ p[:1], scale=0.1),
+    init=np.ones(2),
+    constraints=jaxmap.positive,
+)
+
+
+@pytest.mark.parametrize("solver", ["auto", *jaxmap.engine.attempts.SOLVERS])
+def test_every_solver_lowers_for_cuda_with_tf32_off(solver, monkeypatch):
+    class Lowered(Exception):
+        pass
+
+    def lower(kernel, common, inputs):
+        with jaxmap.objective.tracing.precision(kernel.dtype):
+            traced = jax.jit(lambda *given: kernel.program(*given)).trace(common, kernel.inputs, np.int32(1))
+            raise Lowered(kernel.program.sizes.lanes, traced.lower(lowering_platforms=("cuda",)).as_text())
+
+    monkeypatch.setattr(Kernel, "__call__", lower)
+    job = Job(CURVE, array_batch({"y": Y}, None, 1, None), Options.parse({"solver": solver, "dtype": "float32"}))
+    with pytest.raises(Lowered) as caught:
+        job.parts[0][1](range(5000), Card())
+    lanes, text = caught.value.args
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert lanes >= 5000
+    assert products
+    assert all("HIGHEST" in line for line in products)
+
+
+@pytest.mark.skipif(jax.default_backend() == "cpu", reason="needs a GPU")
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_the_gpu_agrees_with_the_cpu(dtype):
+    found = jaxmap.fit_batch(CURVE, {"y": Y}, dtype=dtype)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jaxmap.fit_batch(CURVE, {"y": Y})
+    assert found.converged.all()
+    assert_allclose((found.params - expected.params) / expected.std_errors, 0, atol=1e-2)
