@@ -9,7 +9,7 @@ from functools import partial
 
 import jax
 
-from benchmarks import constrained, ragged, smooth
+from benchmarks import constrained, inference, ragged, routes, smooth
 from benchmarks.timing import cores
 from benchmarks.workloads import WORKLOADS
 
@@ -19,6 +19,12 @@ SUITES = {
     "lasso": constrained.lasso,
     "inactive": constrained.inactive,
     "ragged": ragged.main,
+    "solvers": routes.solvers,
+    "ridge": routes.ridge,
+    "mixtures": routes.mixtures,
+    "large": routes.large,
+    "empirical_bayes": inference.empirical_bayes,
+    "gradients": inference.gradients,
 }
 
 

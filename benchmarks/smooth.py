@@ -50,6 +50,4 @@ def compare(name, seed):
 def main(seed, names=WORKLOADS):
     ratios, shares = np.array([compare(name, seed) for name in names]).T
     mean = np.exp(np.log(ratios).mean())
-    print(
-        f"against the fastest peer: geometric mean {mean:.2f}x, worst {ratios.min():.2f}x, least right {shares.min():.2%}"
-    )
+    print(f"against the fastest: geometric mean {mean:.2f}x, worst {ratios.min():.2f}x, least right {shares.min():.2%}")

@@ -1,8 +1,10 @@
 """Maximum a posteriori estimation on JAX, for one problem or millions, with verified modes and standard errors."""
 
-from jaxmap import likelihoods, priors, solvers
+from jaxmap import bases, conjugate, likelihoods, mixtures, priors, solvers
 from jaxmap.constraints import interval, ordered, positive, positive_definite, simplex
 from jaxmap.fitting import fit, fit_batch, fit_groups
+from jaxmap.inference.empirical_bayes import empirical_bayes
+from jaxmap.inference.implicit import mode
 from jaxmap.model import Model
 from jaxmap.result import Result
 from jaxmap.status import Status
@@ -12,11 +14,16 @@ __all__ = [
     "Model",
     "Result",
     "Status",
+    "bases",
+    "conjugate",
+    "empirical_bayes",
     "fit",
     "fit_batch",
     "fit_groups",
     "interval",
     "likelihoods",
+    "mixtures",
+    "mode",
     "ordered",
     "positive",
     "positive_definite",

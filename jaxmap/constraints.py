@@ -32,6 +32,10 @@ class Constraint:
         """The box, given that each element of the value should lie between `low` and `high`."""
         return low, high
 
+    def open_bounds(self, shape: Shape, low: Any, high: Any) -> tuple[Any, Any]:
+        """The box whose logs and logits are the unconstrained space. Each value inside has one point in it."""
+        return self.bounds(shape, low, high)
+
     def redundant(self, z: Array) -> Array:
         """Coordinates to hold still near `z`, because the others can make the same moves."""
         return jnp.zeros(z.shape, bool)
@@ -164,6 +168,9 @@ class PositiveDefinite(Constraint):
 
     def bounds(self, shape: Shape, low: Any, high: Any) -> tuple[Any, Any]:
         return -np.inf, np.inf
+
+    def open_bounds(self, shape: Shape, low: Any, high: Any) -> tuple[Any, Any]:
+        return np.where(np.equal(*np.tril_indices(shape[-1])), 0, -np.inf), np.inf
 
     def folded(self, before: Array, after: Array) -> Array:
         return np.equal(*_triangle(after)) & (jnp.abs(after) <= 0.1 * jnp.abs(before))

@@ -1,5 +1,7 @@
 """`fit`, `fit_batch` and `fit_groups`. Their options are listed in docs/reference.md."""
 
+import functools
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,11 +9,12 @@ import numpy as np
 
 from jaxmap.data.batch import array_batch, lone_batch
 from jaxmap.data.groups import grouped_batch
-from jaxmap.data.masks import masked_batches
 from jaxmap.engine.job import Job
+from jaxmap.inference.evidence import laplace_evidence
 from jaxmap.model import Model
 from jaxmap.options import Options
 from jaxmap.result import Result
+from jaxmap.solvers.answer import Answer
 
 
 def fit(model: Model, data: Any = None, **options: Any) -> Result:
@@ -39,10 +42,7 @@ def fit_batch(
         batch_ndim: the number of problem axes.
         where: true for the problems to fit. The others are `SKIPPED`.
     """
-    batch, parsed = array_batch(data, shared, batch_ndim, where), Options.parse(options)
-    if mask is None:
-        return _result(Job(model, batch, parsed))
-    return _result(Job.masked(model, masked_batches(batch, mask), parsed, batch))
+    return _result(Job.masked(model, array_batch(data, shared, batch_ndim, where), mask, Options.parse(options)))
 
 
 def fit_groups(
@@ -67,8 +67,20 @@ def fit_groups(
 
 
 def _result(job: Job) -> Result:
-    flat, notes = job.run(), []
+    return make_result(job, job.run())
+
+
+def make_result(job: Job, flat: Answer) -> Result:
+    notes = []
     if flat.covariance is None:
-        flat = flat._replace(std_errors=np.broadcast_to(np.array(np.nan, flat.params.dtype), flat.params.shape))  # type: ignore[arg-type]
-        notes.append('Standard errors were skipped, as errors="none" asks.')
-    return Result(job.batch.shape, job.layout, flat, job.ends(), job.batch.groups, tuple(notes), job)
+        flat = flat._replace(std_errors=np.broadcast_to(np.array(np.nan, flat.params.dtype), flat.params.shape))
+        reason = 'as errors="none" asks' if job.options.errors == "none" else "since no dense Hessian was formed"
+        notes.append(f"Standard errors were skipped, {reason}.")
+    if flat.lowered is not None and flat.lowered.any():
+        notes.append(
+            f"An EM step lowered the posterior for {flat.lowered.sum():,} of the problems, first at index "
+            f"{flat.lowered.argmax()}, so e_step or m_step does not match the model. Newton's method took over there."
+        )
+        warnings.warn(notes[-1], stacklevel=4)
+    batch, evidence = job.batch, functools.partial(laplace_evidence, job, flat)
+    return Result(batch.shape, job.layout, flat, job.ends(), batch.groups, tuple(notes), batch, evidence)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-Apply = Callable[[JaxprEqn, list[Any]], list[Any]]
+Equation = Any  # JAX's own annotations of an equation's types are too loose to check against
+Apply = Callable[[Equation, list[Any]], list[Any]]
 
 ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp complex conj
@@ -16,7 +17,7 @@ ELEMENTWISE = frozenset(
 )
 
 
-def bind(equation: JaxprEqn, inputs: list[Any], **changes: Any) -> list[Any]:
+def bind(equation: Equation, inputs: list[Any], **changes: Any) -> list[Any]:
     """Apply one equation as it was traced, with `changes` to its parameters."""
     primitive = equation.primitive
     with equation.ctx.manager:
@@ -62,7 +63,7 @@ def is_graph(value: Any) -> bool:
     return isinstance(value, Jaxpr | ClosedJaxpr)
 
 
-def equations(graph: Any) -> Iterator[JaxprEqn]:
+def equations(graph: Any) -> Iterator[Equation]:
     """Every equation of a jaxpr, those inside loops, branches and calls too."""
     for equation in graph.eqns:
         yield equation
@@ -76,11 +77,29 @@ def primitives(graph: Any) -> set[str]:
     return {equation.primitive.name for equation in equations(graph)}
 
 
+def replace_everywhere(closed: Any, wanted: set[str], apply: Apply) -> Any:
+    """A closed jaxpr with `apply` in charge of the `wanted` primitives, inside loops, branches and calls too."""
+
+    def visit(equation: Equation, inputs: list[Any]) -> list[Any]:
+        if equation.primitive.name in wanted:
+            return apply(equation, inputs)
+        return bind(equation, inputs, **{name: inside(value) for name, value in equation.params.items()})
+
+    def inside(value: Any) -> Any:
+        if isinstance(value, tuple) and any(map(is_graph, value)):
+            return getattr(type(value), "_make", tuple)(map(inside, value))
+        if not is_graph(value) or wanted.isdisjoint(primitives(value)):
+            return value
+        return retrace(value, visit) if isinstance(value, ClosedJaxpr) else retrace(ClosedJaxpr(value, ()), visit).jaxpr
+
+    return inside(closed)
+
+
 def variables(atoms: Sequence[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
-def live_equations(jaxpr: Any) -> tuple[list[JaxprEqn], set[Any]]:
+def live_equations(jaxpr: Any) -> tuple[list[Equation], set[Any]]:
     """The equations and the variables on which a jaxpr's outputs depend."""
     needed, kept = set(variables(jaxpr.outvars)), []
     for equation in reversed(jaxpr.eqns):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.scipy.special import gammaln
 
 from jaxmap.graphs import bind, replay
@@ -27,7 +27,7 @@ class Misfit(NamedTuple):
 
     half_squares: Array
     variance: Array
-    count: Array
+    observations: Array
     rounding: Array  # of a typical observation
 
 
@@ -60,11 +60,11 @@ class Likelihood:
     def __call__(self, params: Any, data: Any) -> Array:
         return self.logpdf(*self._inputs(params, data))
 
-    def whitened(self, params: Any, data: Any) -> list[Array]:
-        """Arrays whose Jacobian J with respect to `params` has J'J equal to the Fisher information."""
+    def fisher(self, params: Any, data: Any) -> tuple[list[Array], list[Array]]:
+        """Quantities and weights w. With J the quantities' Jacobian, the Fisher information is J' diag(w^2) J."""
         y, *rest = self._inputs(params, data)
         pairs = self.information(y, *rest)
-        return [jnp.broadcast_to(lax.stop_gradient(jnp.sqrt(weight)) * value, y.shape) for value, weight in pairs]
+        return [jnp.broadcast_to(q, y.shape) for q, _ in pairs], [jnp.broadcast_to(w**0.5, y.shape) for _, w in pairs]
 
     def _arguments(self) -> dict[str, Any]:
         given = {field.name: getattr(self, field.name) for field in fields(self)[2:]}

@@ -28,6 +28,8 @@ class Model:
             `positive_definite`. A constraint or a prior given without a dict covers every parameter.
     """
 
+    solver: Any = None  # a ready-made model may name the solver that "auto" stands for
+
     def __init__(
         self,
         log_likelihood: LogDensity,
@@ -71,7 +73,7 @@ def _total(role: str, log_density: LogDensity, params: Any, data: Any) -> Array:
     terms = log_density(params, data)
     if not isinstance(terms, int | float) and not hasattr(terms, "dtype"):
         raise TypeError(
-            f"{role} returned {type(terms).__name__}. It must return a scalar, or one array with a term per observation."
+            f"{role} returned {type(terms).__name__}. Return a scalar, or one array with a term per observation."
         )
     if jnp.result_type(terms).kind not in "fiu":
         raise TypeError(f"{role} returned {jnp.result_type(terms)} values. It must return real log densities.")

@@ -32,7 +32,7 @@ def by_leaf(given: Any, leaves: Iterable[str], role: str) -> dict[str, Any]:
     leaves = list(leaves)
     if not isinstance(given, Mapping):
         return {} if given is None else dict.fromkeys(leaves, given)
-    spread = {}
+    spread: dict[str, Any] = {}
     for name, value in given.items():
         if isinstance(value, Mapping):
             spread |= by_leaf({f"{name}.{key}": inner for key, inner in value.items()}, leaves, role)

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ class Options:
         values = vars(cls(**given))
         dtype = _dtype(values["dtype"])
         tolerance = DEFAULT_TOLERANCE[dtype.name] if values["tolerance"] is None else values["tolerance"]
-        options = cls(**values | {"dtype": dtype, "tolerance": tolerance})
+        options = replace(cls(**given), dtype=dtype, tolerance=tolerance)
 
         starts = options.starts
         listed = isinstance(starts, list | tuple) or np.ndim(starts) > 0

@@ -1,13 +1,15 @@
 """What a fit returns."""
 
+import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from jaxmap import uncertainty
+from jaxmap.data.batch import Batch
 from jaxmap.objective.coordinates import Layout
 from jaxmap.solvers.answer import Answer
 from jaxmap.status import Status
@@ -15,8 +17,6 @@ from jaxmap.summary import summarise
 
 if TYPE_CHECKING:
     import pandas
-
-    from jaxmap.engine.job import Job
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,10 +29,11 @@ class Result:
     ends: tuple[np.ndarray, np.ndarray]  # the lowest and the highest value that each can take
     labels: Mapping[str, np.ndarray] | None = None  # the `by` columns of the groups
     notes: tuple[str, ...] = ()  # for the summary
-    job: "Job | None" = field(default=None)  # the model and the data, which are not stored with the result
+    batch: Batch | None = None  # the data, which are not stored with the result
+    find_evidence: Callable[[], np.ndarray] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"job": None}
+        return vars(self) | {"batch": None, "find_evidence": None}
 
     def _shaped(self, array: Any) -> Any:
         return None if array is None else array.reshape(self.shape + array.shape[1:])[()]
@@ -74,6 +75,15 @@ class Result:
     def log_posterior(self) -> Any:
         """The log likelihood plus the log prior, not normalised."""
         return self._shaped(self.flat.log_posterior)
+
+    @functools.cached_property
+    def log_evidence(self) -> Any:
+        """log p(data) by Laplace's method in unconstrained space, or exactly for a closed form. NaN with no mode."""
+        if self.find_evidence is None:
+            raise ValueError(
+                "log_evidence needs the data, which a stored result does not hold. Read it before storing."
+            )
+        return self._shaped(self.find_evidence())
 
     @property
     def status(self) -> Any:
@@ -120,9 +130,9 @@ class Result:
 
     def derive(self, fn: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
         """`(values, errors)` of `fn(params, data)` for each problem, by the delta method."""
-        if self.job is None:
+        if self.batch is None:
             raise ValueError("derive needs the data, which a stored result does not hold. Call it on a fresh result.")
-        values, errors = uncertainty.derive(self.job, self.flat, fn)
+        values, errors = uncertainty.derive(self.batch, self.layout, self.flat, fn)
         return jax.tree.map(self._shaped, values), jax.tree.map(self._shaped, errors)
 
     def summary(self) -> str:
@@ -138,7 +148,7 @@ class Result:
         for index, name in enumerate(self.names):
             columns += [(name, flat.params[:, index]), (f"{name}_se", flat.std_errors[:, index])]
         optional = {"noise_scale": flat.noise_scale, "modes_found": flat.modes_found}
-        columns += [(name, values) for name, values in optional.items() if values is not None]  # type: ignore[misc]
+        columns += [(name, values) for name, values in optional.items() if values is not None]
         statuses = np.array([status.name.lower() for status in Status], object)[flat.status]
         table: dict[str, Any] = {}
         for name, values in [*columns, ("log_posterior", flat.log_posterior), ("status", statuses)]:

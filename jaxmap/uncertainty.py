@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from jaxmap.engine.job import Job
+from jaxmap.data.batch import Batch
+from jaxmap.engine.evaluation import evaluate
+from jaxmap.objective.coordinates import Layout
 from jaxmap.solvers.answer import Answer
 
 
@@ -32,14 +34,14 @@ def interval(flat: Answer, ends: tuple[np.ndarray, np.ndarray], level: float) ->
         return low.astype(x.dtype), high.astype(x.dtype)
 
 
-def derive(job: Job, flat: Answer, function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+def derive(batch: Batch, layout: Layout, flat: Answer, function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
     """With J the function's Jacobian and C the covariance, the errors are the roots of the diagonal of J C J'."""
 
     def with_errors(arguments: Any, data: Any) -> Any:
         point, covariance = arguments
 
         def values(x: Any) -> Any:
-            return jax.tree.map(lambda y: jnp.asarray(y, float), function(job.layout.unflatten(x), data))
+            return jax.tree.map(lambda y: jnp.asarray(y, float), function(layout.unflatten(x), data))
 
         def errors(slopes: Any) -> Any:
             unknown = jnp.isnan(jnp.diag(covariance))
@@ -49,6 +51,6 @@ def derive(job: Job, flat: Answer, function: Callable[[Any, Any], Any]) -> tuple
 
         return values(point), jax.tree.map(errors, jax.jacrev(values)(point))
 
-    size = job.layout.size
+    size = layout.size
     covariance = np.broadcast_to(np.nan, (len(flat.params), size, size)) if flat.covariance is None else flat.covariance
-    return job.evaluate(with_errors, (flat.params, covariance))  # type: ignore[no-any-return]
+    return evaluate(batch, with_errors, (flat.params, covariance))

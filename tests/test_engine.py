@@ -84,7 +84,7 @@ def test_every_solver_lowers_for_cuda_with_tf32_off(solver, monkeypatch):
     monkeypatch.setattr(Kernel, "__call__", lower)
     job = Job(CURVE, array_batch({"y": Y}, None, 1, None), Options.parse({"solver": solver, "dtype": "float32"}))
     with pytest.raises(Lowered) as caught:
-        job.parts[0][1](range(5000), Card())
+        job.fitters[0](range(5000), Card())
     lanes, text = caught.value.args
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert lanes >= 5000

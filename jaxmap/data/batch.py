@@ -19,7 +19,7 @@ _WORTH_A_PROGRAM = 100_000  # padded rows that cost about as much as preparing a
 
 
 def as_index(ids: Ids) -> Any:
-    return slice(ids.start, ids.stop) if isinstance(ids, range) else ids
+    return slice(ids.start, ids.stop, ids.step) if isinstance(ids, range) else ids
 
 
 def take(array: Any, ids: Ids, shape: tuple[int, ...]) -> np.ndarray:

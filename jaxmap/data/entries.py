@@ -24,7 +24,7 @@ def as_columns(given: Any, role: str) -> dict[str, Any]:
 def as_numbers(value: Any) -> np.ndarray | None:
     """An array of real numbers or booleans, with NaN where one is missing, or `None` if it is no such thing."""
     if isinstance(value, np.ma.MaskedArray):
-        return value.astype(float).filled(np.nan) if np.ma.is_masked(value) else as_numbers(value.data)
+        return np.ma.filled(value.astype(float), np.nan) if np.ma.is_masked(value) else as_numbers(value.data)
     try:
         array = np.asarray(value)
         if array.dtype.kind == "O" and value is not None and not any(isinstance(v, str) for v in array.flat):

@@ -3,15 +3,31 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import optax
 
+from jaxmap import solvers
+from jaxmap.engine.program import Common
+from jaxmap.model import Model
 from jaxmap.names import choices
+from jaxmap.objective.derivatives import DENSE_SIZE
 from jaxmap.objective.posterior import Posterior
-from jaxmap.solvers import BFGS, GaussNewton, Newton, Solver
+from jaxmap.objective.tracing import precision
+from jaxmap.options import Options
+from jaxmap.solvers import BFGS, EM, GaussNewton, Newton, NewtonCG, Solver
+from jaxmap.solvers.base import DEFAULT_STEPS
 from jaxmap.status import Status
 
-SOLVERS: dict[str, Solver] = {"newton": Newton(), "gauss_newton": GaussNewton(), "bfgs": BFGS()}
-NEWTON_STEPS = 3000
-
+SOLVERS: dict[str, Solver] = {
+    "newton": Newton(),
+    "gauss_newton": GaussNewton(),
+    "bfgs": BFGS(),
+    "lbfgs": solvers.LBFGS(),
+    "cg": solvers.ConjugateGradient(),
+    "jax_scipy_bfgs": solvers.JaxScipyBFGS(),
+    "anneal": solvers.Anneal(),
+}
+_MATRIX_SEARCH_SIZE = 200  # above this, products with the Hessian are a cheaper way to search than matrices
+_MOST_STEPS = 2**30
 _FAILED = (Status.MAX_STEPS, Status.STALLED, Status.NOT_IDENTIFIED, Status.NO_MODE)
 
 
@@ -19,40 +35,77 @@ class Attempt(NamedTuple):
     search: Solver | None
     finish: Newton
     search_steps: int  # 0 skips the search without compiling another program
-    dtype: np.dtype
+    dtype: np.dtype = np.dtype("float64")
     retries: tuple[Status, ...] = _FAILED
 
+    def max_steps(self, options: Options) -> int:
+        return min(options.max_steps or self.search_steps + DEFAULT_STEPS, _MOST_STEPS)
 
-def find_solver(solver: Any) -> Solver | None:
-    """The solver that was asked for, or `None` for "auto"."""
+    def common(self, posterior: Posterior, shared: dict[str, Any], options: Options, jitter: np.ndarray) -> Common:
+        tolerance, search_steps = self.dtype.type(options.tolerance), np.int32(min(self.search_steps, _MOST_STEPS))
+        return Common(
+            posterior, shared, tolerance, search_steps, np.uint32(options.seed % 2**32), jitter.astype(self.dtype)
+        )
+
+
+def find_solver(model: Model, options: Options) -> Solver | None:
+    """The solver that was asked for, or `None` to choose one. Raises for an option that it cannot honour."""
+    solver, changed = options.solver, options.fixed is not None or options.jacobian
+    if isinstance(solver, str) and solver == "auto":
+        return None if changed else model.solver
+    if isinstance(solver, EM) and changed:
+        raise ValueError("EM cannot honour fixed= or jacobian=True, since its M step is yours. Use another solver.")
     if isinstance(solver, Solver):
         return solver
-    if isinstance(solver, str) and (solver == "auto" or solver in SOLVERS):
-        return SOLVERS.get(solver)
-    raise ValueError(f"Unknown solver {solver!r}. {choices(solver, ['auto', *SOLVERS])}")
+    if isinstance(solver, optax.GradientTransformation):
+        return solvers.Optax(solver)
+    if isinstance(solver, str) and solver in SOLVERS:
+        return SOLVERS[solver]
+    hint = choices(solver, ["auto", *SOLVERS])
+    raise ValueError(
+        f"Unknown solver {solver!r}. {hint} Or pass one of jaxmap.solvers, or optax.adam(0.1) or the like."
+    )
 
 
-def plan_attempts(solver: Solver | None, posterior: Posterior, dtype: np.dtype, max_steps: int | None) -> list[Attempt]:
-    structured, size, float64 = posterior.whitened is not None, posterior.coordinates.size, np.dtype("float64")
-    if not structured and (isinstance(solver, GaussNewton) or getattr(solver, "by_qr", False)):
+def plan_attempts(solver: Solver | None, posterior: Posterior, options: Options) -> list[Attempt]:
+    size, structured = posterior.coordinates.size, posterior.fisher is not None
+    _check(solver, posterior)
+    unwanted = options.errors == "none" and size > _MATRIX_SEARCH_SIZE and not (solver and solver.dense)
+    finish = NewtonCG() if size > DENSE_SIZE or unwanted else Newton(by_qr=getattr(solver, "by_qr", False))
+    if isinstance(solver, Newton):
+        attempts = [Attempt(None, solver if finish.dense else finish, 0)]
+    elif solver is not None:
+        with precision(options.dtype):
+            solver = solver.for_posterior(posterior, options.dtype)
+        attempts = [Attempt(solver, finish, solver.budget(options.max_steps))]
+    elif posterior.coordinates.kinked or posterior.numerical or not finish.dense:
+        attempts = [Attempt(None, finish, 0)]
+    else:
+        # A quick search settles most problems. Newton's method from the start is surer, and diagnoses better.
+        search = NewtonCG() if size > _MATRIX_SEARCH_SIZE else GaussNewton() if structured else BFGS()
+        quick = Attempt(search, finish, 40 + 4 * size)
+        attempts = [quick, quick._replace(search_steps=0)]
+    if structured and 1 < size <= _MATRIX_SEARCH_SIZE and not posterior.numerical and solver in (None, GaussNewton()):
+        attempts.append(Attempt(GaussNewton(by_qr=True), Newton(by_qr=True), DEFAULT_STEPS))
+    if options.dtype == np.float32:
+        # float32 cannot tell an ill-conditioned mode from none, so its failures are settled in float64.
+        first, *others = attempts
+        attempts = [first._replace(dtype=options.dtype), first._replace(retries=(*_FAILED, Status.NON_FINITE)), *others]
+    return attempts
+
+
+def _check(solver: Any, posterior: Posterior) -> None:
+    size = posterior.coordinates.size
+    if posterior.fisher is None and (isinstance(solver, GaussNewton) or getattr(solver, "by_qr", False)):
         raise ValueError(
             f"{solver} needs the likelihood's structure. Use one of jaxmap.likelihoods, or another solver."
         )
-    patient = max_steps or NEWTON_STEPS
-    if isinstance(solver, Newton):
-        attempts = [Attempt(None, solver, 0, float64)]
-    elif solver is not None:
-        attempts = [Attempt(solver, Newton(by_qr=getattr(solver, "by_qr", False)), patient, float64)]
-    elif posterior.coordinates.kinked:
-        attempts = [Attempt(None, Newton(), 0, float64)]
-    else:
-        # A quick search settles most problems. Newton's method from the start is surer, and diagnoses better.
-        quick = Attempt(GaussNewton() if structured else BFGS(), Newton(), 40 + 4 * size, float64)
-        attempts = [quick, quick._replace(search_steps=0)]
-    if structured and (solver is None or solver == GaussNewton()):
-        attempts.append(Attempt(GaussNewton(by_qr=True), Newton(by_qr=True), patient, float64))
-    if dtype == np.float32:
-        # float32 cannot tell an ill-conditioned mode from none, so its failures are settled in float64.
-        first = attempts[0]
-        attempts = [first._replace(dtype=dtype), first._replace(retries=(*_FAILED, Status.NON_FINITE)), *attempts[1:]]
-    return attempts
+    if size > DENSE_SIZE and solver is not None and solver.dense and solver != Newton():
+        raise ValueError(
+            f'{solver} keeps a matrix, and {size:,} parameters are over {DENSE_SIZE:,}. Use "auto" or "lbfgs".'
+        )
+    if posterior.numerical and size > _MATRIX_SEARCH_SIZE:
+        raise ValueError(
+            f"JAX cannot differentiate this model, and numerical derivatives are limited to {_MATRIX_SEARCH_SIZE} "
+            f"parameters, not {size:,}. Give the outside code a jax.custom_jvp."
+        )

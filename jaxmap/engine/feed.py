@@ -7,12 +7,10 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxmap.data.batch import Ids, Part
-from jaxmap.engine.kernels import Kernel
-from jaxmap.engine.program import Evaluate
+from jaxmap.data.batch import Batch, Part
 from jaxmap.engine.sizing import Sizes, choose_sizes
 from jaxmap.names import choices
-from jaxmap.objective.padding import ROW_COUNT, trace_padded
+from jaxmap.objective.padding import ROW_COUNT, RowsMix, trace_padded
 from jaxmap.objective.posterior import Tracer
 from jaxmap.objective.tracing import Traced, precision, trace
 
@@ -88,27 +86,24 @@ def build(part: Part, dtype: np.dtype, params: Any, make: Callable[[Tracer], Bui
     return built
 
 
-class Evaluator:
-    """A function of `(params, data)`, over problems of a part. `params` gives the shapes for one of them."""
+def for_each_part(batch: Batch, make: Callable[[Part], Built]) -> list[tuple[Part, Built | None]]:
+    """`make` of each part, padded where that changes nothing. It is `None` where a part has too few rows for it."""
 
-    def __init__(self, function: Callable[[Any, Any], Any], params: Any, part: Part, dtype: np.dtype) -> None:
-        self.feed, self.traced = build(part, dtype, params, lambda trace: trace(function))
-        self.own, self.params = self.feed.own(self.traced.graph.reads), params
-        self._kernels: dict[Any, Kernel] = {}
+    def each(parts: list[Part]) -> list[tuple[Part, Built | None]]:
+        built: list[tuple[Part, Built | None]] = []
+        for part in parts:
+            try:
+                built.append((part, make(part)))
+            except RowsMix:
+                raise
+            except Exception as error:
+                too_few = isinstance(error, IndexError | ZeroDivisionError) or part.width < 2
+                if not built or not too_few:
+                    raise
+                built.append((part, None))
+        return built
 
-    @property
-    def outputs(self) -> Any:
-        """The shapes of one problem's outputs."""
-        graph = self.traced.graph
-        return graph.outputs.unflatten([jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in graph.jaxpr.outvars])
-
-    def __call__(self, params: Any, ids: Ids, device: Any) -> Any:
-        feed = self.feed
-        if device not in self._kernels:
-            size = math.isqrt(sum(a.size for a in jax.tree.leaves((self.params, self.outputs)))) + 1
-            inputs = (self.params, self.own, jax.ShapeDtypeStruct((), np.bool_))  # the last gives the chunk a length
-            self._kernels[device] = Kernel(
-                Evaluate(feed.sizes([self.traced], size, device)), inputs, feed.dtype, device
-            )
-        common = (self.traced, feed.shared(self.traced.graph.reads))
-        return self._kernels[device](common, (params, feed.part.read(self.own, ids), np.ones(len(ids), bool)))
+    try:
+        return each(batch.parts(padded=True))
+    except RowsMix:
+        return each(batch.parts(padded=False))

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from jaxmap.data.batch import Ids, Part
-from jaxmap.engine.attempts import NEWTON_STEPS, Attempt, find_solver, plan_attempts
+from jaxmap.engine.attempts import Attempt, find_solver, plan_attempts
 from jaxmap.engine.feed import Feed, build
 from jaxmap.engine.kernels import Kernel
-from jaxmap.engine.program import Common, Fit, Inputs
+from jaxmap.engine.program import Fit, Inputs
 from jaxmap.engine.sizing import Sizes
 from jaxmap.engine.starts import Start, StartReader
 from jaxmap.model import Model
@@ -26,12 +26,14 @@ class Fitter:
 
     def __init__(self, model: Model, support: Support, starts: list[Start], part: Part, options: Options) -> None:
         self.model, self.support, self.part, self.options = model, support, part, options
+        self.solver = find_solver(model, options)
         self._lock = threading.RLock()
         self._traced: dict[np.dtype, tuple[Feed, Posterior]] = {}
         self._kernels: dict[Any, Kernel] = {}
         self.posterior = self.traced(options.dtype)[1]
         self.starts = [StartReader(start, support.layout, part) for start in starts]
-        self.attempts = plan_attempts(find_solver(options.solver), self.posterior, options.dtype, options.max_steps)
+        self.attempts = plan_attempts(self.solver, self.posterior, options)
+        self.has_errors = options.errors != "none" and self.attempts[0].finish.dense
 
     def traced(self, dtype: np.dtype) -> tuple[Feed, Posterior]:
         with self._lock:
@@ -40,7 +42,9 @@ class Fitter:
                     self.part,
                     dtype,
                     self.support.layout.example(dtype),
-                    lambda trace: trace_posterior(self.model, self.support, self.options.jacobian, trace),
+                    lambda trace: trace_posterior(
+                        self.model, self.support, getattr(self.solver, "update", None), trace
+                    ),
                 )
             return self._traced[dtype]
 
@@ -49,12 +53,13 @@ class Fitter:
         return feed.sizes(posterior.functions, self.support.layout.size, device)
 
     def __call__(self, ids: Ids, device: Any) -> Answer:
-        rivals = [self._from(start, ids, device) for start in self.starts]
+        rivals = [self.refit(ids, start(ids, device), device, start.start.jitter) for start in self.starts]
         return rivals[0] if len(rivals) == 1 else _highest_mode(rivals, self.options.tolerance)
 
-    def _from(self, start: StartReader, ids: Ids, device: Any) -> Answer:
-        first, *others = self.attempts
-        points, limit, jitter = start(ids, device), self.options.max_steps, start.start.jitter
+    def refit(self, ids: Ids, points: np.ndarray, device: Any, jitter: np.ndarray | None = None) -> Answer:
+        """From one start, given as the flattened parameters of each problem."""
+        (first, *others), limit = self.attempts, self.options.max_steps
+        jitter = np.zeros(self.posterior.coordinates.size) if jitter is None else jitter
         answer = self._run(first, ids, points, jitter, np.zeros(len(ids), np.int32), device)
         for attempt in others:
             if not answer.status.any():
@@ -80,14 +85,12 @@ class Fitter:
         own, key = feed.own(posterior.reads), (attempt.search, attempt.finish, dtype, device)
         with self._lock:
             if key not in self._kernels:
-                program = Fit(attempt.search, attempt.finish, options.errors != "none", self.sizes(dtype, device))
+                program = Fit(attempt.search, attempt.finish, self.has_errors, self.sizes(dtype, device))
                 inputs = Inputs(own, jax.ShapeDtypeStruct(points.shape[1:], dtype), jax.ShapeDtypeStruct((), np.int32))
                 self._kernels[key] = Kernel(program, inputs, dtype, device)
-        most = np.iinfo(np.int32).max - 1
-        steps = min(options.max_steps, most) - spent if options.max_steps else attempt.search_steps + NEWTON_STEPS
-        numbers = dtype.type(options.tolerance), np.int32(min(attempt.search_steps, most)), jitter.astype(dtype)
-        common = Common(posterior, feed.shared(posterior.reads), *numbers)
-        return self._kernels[key](common, Inputs(self.part.read(own, ids), points, np.broadcast_to(steps, len(ids))))
+        common = attempt.common(posterior, feed.shared(posterior.reads), options, jitter)
+        steps = attempt.max_steps(options) - spent * bool(options.max_steps)
+        return self._kernels[key](common, Inputs(self.part.read(own, ids), points, steps))
 
 
 def _where(rows: np.ndarray, chosen: Answer, other: Answer) -> Answer:
@@ -107,9 +110,9 @@ def _highest_mode(rivals: list[Answer], tolerance: float) -> Answer:
         is_mode = new = rival.status == Status.CONVERGED
         for earlier in rivals[:index]:
             apart = np.abs(rival.params - earlier.params) - 16 * np.spacing(np.abs(rival.params))
-            apart = apart > 10 * tolerance * np.nan_to_num(np.fmin(rival.std_errors, earlier.std_errors))
+            apart = apart > 10 * tolerance * np.nan_to_num(np.fmin(rival.std_errors, earlier.std_errors), nan=0.1)
             new = new & (apart.any(1) | (earlier.status != Status.CONVERGED))
         found += new
         higher = (rival.objective < best.objective - _tie(best.objective)) | (best.status == Status.NON_FINITE)
         best = _where(np.where(is_mode == (best.status == Status.CONVERGED), higher, is_mode), rival, best)
-    return best._replace(modes_found=found)  # type: ignore[arg-type]
+    return best._replace(modes_found=found)

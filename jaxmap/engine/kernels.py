@@ -11,8 +11,9 @@ import jax
 import numpy as np
 
 from jaxmap import xla
-from jaxmap.engine.lapack import in_small_batches
-from jaxmap.graphs import primitives
+from jaxmap.engine.callbacks import CALLBACKS, in_words
+from jaxmap.engine.lapack import ROUTINES, in_small_batches
+from jaxmap.graphs import primitives, replace_everywhere, replay
 from jaxmap.objective.tracing import precision
 
 _lookup = threading.Lock()
@@ -33,7 +34,7 @@ class Kernel:
     def __call__(self, common: Any, inputs: Any) -> Any:
         leaves, capacity = jax.tree.leaves(inputs), self.program.sizes.capacity
         with precision(self.dtype), jax.default_device(self.device):
-            self._executable = self._executable or self._compile(common)
+            self._executable = self._executable or self._find_executable(common)
             pieces = [
                 self._run(common, [a[i : i + capacity] for a in leaves]) for i in range(0, len(leaves[0]), capacity)
             ]
@@ -45,21 +46,34 @@ class Kernel:
             # One copy converts the type and pads the last tile. The CPU then reads the buffer where it lies.
             for buffer, values in zip(buffers, leaves, strict=True):
                 buffer[:count], buffer[count : count - count % -lanes] = values, values[-1]
-            outputs = self._executable(common, jax.tree.structure(self.inputs).unflatten(buffers), np.int32(count))
+            outputs = self._executable(
+                common, jax.tree.unflatten(jax.tree.structure(self.inputs), buffers), np.int32(count)
+            )
             return jax.tree.map(lambda a: np.asarray(a)[:count], outputs)
 
-    def _compile(self, common: Any) -> Any:
+    def _find_executable(self, common: Any) -> Any:
         arguments = (jax.tree.map(_describe, common), self.inputs, _describe(np.int32(0)))
         leaves, tree = jax.tree.flatten(arguments)
         with _lookup:
             slot = _slot(self.program, tree, tuple(leaves), self.dtype, self.device)
         with slot.lock:
             if slot.executable is None:
-                traced = jax.jit(lambda *given: self.program(*given)).trace(*arguments)
-                traced = in_small_batches(traced, arguments) if self.device.platform == "cpu" else traced
-                options = xla.compiler_options(self.device.platform, primitives(traced.jaxpr))
-                slot.executable = traced.lower().compile(options)
+                slot.executable = _compile(self.program, arguments, self.device.platform)
             return slot.executable
+
+
+def _compile(program: Any, arguments: Any, platform: str) -> Any:
+    traced = jax.jit(lambda *given: program(*given)).trace(*arguments)
+    closed = replace_everywhere(traced.jaxpr, CALLBACKS, in_words)
+    closed = replace_everywhere(closed, ROUTINES, in_small_batches) if platform == "cpu" else closed
+    if closed is not traced.jaxpr:
+        tree = jax.tree.structure(traced.out_info)
+
+        def mended(*given: Any) -> Any:
+            return jax.tree.unflatten(tree, replay(closed.jaxpr, closed.consts, jax.tree.leaves(given)))
+
+        traced = jax.jit(mended).trace(*arguments)
+    return traced.lower().compile(xla.compiler_options(platform, primitives(closed)))
 
 
 class _Slot:

@@ -60,7 +60,7 @@ def run_lanes(
     """
     capacity = len(jax.tree.leaves(inputs)[0])
     begin_all = jax.jit(_across(begin, lanes), inline=True)
-    step_all = _across(lambda given, state: choose(state.done, state, step(given, state)), lanes)
+    step_all = _across(step if lanes == 1 else lambda given, s: choose(s.done, s, step(given, s)), lanes)
 
     def refill_and_run(carry: Any) -> Any:
         ids, queued, states, outputs = carry

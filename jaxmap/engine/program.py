@@ -1,5 +1,6 @@
 """The compiled programs: fit a chunk of problems, or evaluate a function on each."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ class Common(NamedTuple):
     shared: dict[str, Any]
     tolerance: Any
     search_steps: Any  # the most that the search may take; with 0, Newton does all the work
+    seed: Any
     jitter: Any  # standard normal draws that move the start, or zeros
 
 
@@ -44,10 +46,22 @@ class Fit:
     sizes: Sizes
 
     def __call__(self, common: Common, inputs: Inputs, count: Array) -> Answer:
-        search, finish, sizes = self.search, self.finish, self.sizes
+        return self.answers(common, inputs, self.endings(common, inputs, count), count)
 
-        def problem_of(given: Inputs) -> Problem:
-            return Problem(common.posterior, common.shared | given.data, given.start, on_cpu=sizes.on_cpu)
+    def problem(self, common: Common, given: Inputs) -> Problem:
+        return Problem(common.posterior, common.shared | given.data, given.start, on_cpu=self.sizes.on_cpu)
+
+    def answers(self, common: Common, inputs: Inputs, endings: Ending, count: Array) -> Answer:
+        def answer(row: tuple[Inputs, Ending]) -> Answer:
+            given, ending = row
+            ending = ending._replace(steps=jnp.minimum(ending.steps, given.max_steps))
+            return make_answer(self.problem(common, given), ending, errors=self.errors, by_qr=self.finish.by_qr)
+
+        return map_tiles(answer, (inputs, endings), count, self.sizes.hessian_lanes)
+
+    def endings(self, common: Common, inputs: Inputs, count: Array) -> Ending:
+        search, finish, sizes = self.search, self.finish, self.sizes
+        problem_of = functools.partial(self.problem, common)
 
         def first_point(problem: Problem) -> Array:
             z = problem.first_point()
@@ -63,33 +77,30 @@ class Fit:
 
         def search_step(given: Inputs, state: Any) -> Any:
             assert search is not None
-            goal = Goal(common.tolerance, jnp.minimum(common.search_steps, given.max_steps))
+            goal = Goal(common.tolerance, jnp.minimum(common.search_steps, given.max_steps), common.seed)
             return search.step(problem_of(given), state, goal)
 
         def begin_finish(given: Inputs, found: Any) -> Any:
             problem = problem_of(given)
             if search is None:
                 return finish.init(problem, first_point(problem))
-            x, steps = found
-            z = jnp.where(steps > 0, search.position(problem, x), first_point(problem))
+            x, steps, _ = found
+            z = search.position(problem, x)
+            z = jnp.where((steps > 0) & jnp.isfinite(z.sum()), z, first_point(problem))
             return finish.init(problem, z)._replace(steps=steps)
 
         def finish_step(given: Inputs, state: Any) -> Any:
             return finish.step(problem_of(given), state, Goal(common.tolerance, given.max_steps))
 
-        def answer(row: tuple[Inputs, Ending]) -> Answer:
-            given, ending = row
-            ending = ending._replace(steps=jnp.minimum(ending.steps, given.max_steps))
-            return make_answer(problem_of(given), ending, errors=self.errors, by_qr=finish.by_qr)
+        def keep(state: Any) -> Any:
+            return state.x, state.steps, getattr(state, "lowered", None)
 
         found = None
         if search is not None:
             seeds = map_tiles(begin_search, inputs, count, sizes.hessian_lanes)
-            found = run_lanes(lambda _, s: s, search_step, lambda s: (s.x, s.steps), inputs, seeds, count, sizes.lanes)
-        endings = run_lanes(
-            begin_finish, finish_step, lambda s: Ending(*s[:5]), inputs, found, count, sizes.hessian_lanes
-        )
-        return map_tiles(answer, (inputs, endings), count, sizes.hessian_lanes)
+            found = run_lanes(lambda _, seed: seed, search_step, keep, inputs, seeds, count, sizes.lanes)
+        kept = run_lanes(begin_finish, finish_step, lambda state: state[:5], inputs, found, count, sizes.hessian_lanes)
+        return Ending(*kept)._replace(lowered=found and found[2])
 
 
 @dataclass(frozen=True)

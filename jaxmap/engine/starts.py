@@ -10,13 +10,11 @@ import numpy as np
 
 from jaxmap.data.batch import Batch, Ids, Part, take
 from jaxmap.data.entries import as_numbers
-from jaxmap.engine.feed import Evaluator
+from jaxmap.engine.evaluation import Evaluator
 from jaxmap.names import by_leaf, named_leaves
 from jaxmap.objective.coordinates import Layout
 from jaxmap.objective.support import Support
 from jaxmap.options import Options
-
-_FLOAT64 = np.dtype("float64")
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Start:
 
 def find_layout(init: Any, part: Part) -> Layout:
     if callable(init):
-        layout = Layout.of(Evaluator(lambda _, data: init(data), None, part, _FLOAT64).outputs)
+        layout = Layout.of(Evaluator(lambda _, data: init(data), None, part).outputs)
     else:
         layout = Layout.of(
             jax.tree.map_with_path(lambda path, v: _numbers(f"init{jax.tree_util.keystr(path)}", v), init)
@@ -101,7 +99,7 @@ class StartReader:
 
     def __init__(self, start: Start, layout: Layout, part: Part) -> None:
         self.start, self.layout, self.shape = start, layout, part.batch.shape
-        self.evaluator = start.function and Evaluator(lambda _, data: start.function(data), None, part, _FLOAT64)
+        self.evaluator = start.function and Evaluator(lambda _, data: start.function(data), None, part)
         if self.evaluator and Layout.of(self.evaluator.outputs) != layout:
             found = Layout.of(self.evaluator.outputs).shapes
             raise ValueError(f"init gives the shapes {found}, but every problem needs the same ones, {layout.shapes}.")

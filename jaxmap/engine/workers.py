@@ -21,8 +21,10 @@ def default_device() -> Any:
 
 def thread_count(device: Any) -> int:
     """A thread for each core. On an accelerator two, so that one copies while the other computes."""
-    if device.platform != "cpu":
-        return 2
+    return core_count() if device.platform == "cpu" else 2
+
+
+def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmap import constraints
 from jaxmap.constraints import Constraint
 from jaxmap.names import element_names, named_leaves
 
@@ -86,7 +85,7 @@ class Coordinates:
 
     @property
     def is_identity(self) -> bool:
-        return all(constraint is constraints.real for constraint in self.maps)
+        return all(type(constraint) is Constraint for constraint in self.maps)
 
     def _box_shapes(self) -> list[tuple[int, ...]]:
         return [c.box_shape(s) for c, (_, s) in zip(self.maps, self.layout.leaves, strict=True) if c is not None]
@@ -104,6 +103,11 @@ class Coordinates:
     def params(self, z: Array, flat: Array) -> Any:
         """The parameters at `z`. The fixed ones come from `flat`."""
         return self._merge([constraint.to_value(part) for constraint, part in self._each(z)], flat)
+
+    def as_tree(self, z: Array) -> Any:
+        """Coordinates in the structure of the parameters, for optimisers that go by name. Fixed leaves are empty."""
+        parts = (part for _, part in self._each(z))
+        return self.layout.tree.unflatten([z[:0] if constraint is None else next(parts) for constraint in self.maps])
 
     def to_box(self, flat: Array) -> Array:
         return flatten([c.to_box(v) for c, v in zip(self.maps, self.layout.split(flat), strict=True) if c is not None])

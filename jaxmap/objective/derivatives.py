@@ -11,6 +11,8 @@ from jax import Array
 from jaxmap.objective.rewrite import rewritten
 
 Function = Callable[[Array], Array]
+DENSE_SIZE = 3000  # the most parameters for which a Hessian is formed
+_COLUMNS_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,22 @@ class Derivatives:
 
         def products(x: Array) -> tuple[Array, Array, Array]:
             rows = jnp.eye(x.size, dtype=x.dtype) if basis is None else basis
-            return jax.vmap(lambda v: self._along(function, x, v), out_axes=(None, None, 0))(rows)
+            if x.size <= _COLUMNS_AT_ONCE:
+                return jax.vmap(lambda v: self._along(function, x, v), out_axes=(None, None, 0))(rows)
+            matrix = jax.lax.map(lambda v: self._along(function, x, v)[2], rows, batch_size=_COLUMNS_AT_ONCE // 2)
+            return *jax.value_and_grad(function)(x), matrix
 
         return self.evaluate(products, x)
+
+    def linearise(self, function: Function, x: Array) -> tuple[Array, Array, Function]:
+        """The value, the gradient, and a function for many products with the Hessian, which repeats no work."""
+
+        def parts(x: Array) -> Any:
+            transform: Any = jax.linearize if self.forward else jax.vjp
+            return transform(lambda x: jax.value_and_grad(function)(x)[::-1], x, has_aux=True)
+
+        gradient, product, value = self.evaluate(parts, x)
+        return value, gradient, jax.jit(lambda v: jax.tree.leaves(product(v))[0])
 
     def columns(self, function: Function, x: Array) -> Array:
         """The Jacobian of a vector function, with a row for each coordinate of `x`."""

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Literal
 
-from jaxmap.graphs import ELEMENTWISE, bind, replay, variables
+from jaxmap.graphs import ELEMENTWISE, Equation, bind, replay, variables
 from jaxmap.objective.tracing import Traced, digest, parameters_key, trace
 
 ROW_COUNT = "#rows"
@@ -70,7 +70,7 @@ def trace_padded(
     def padded(params: Any, data: dict[str, Any]) -> Any:
         count = data[ROW_COUNT]
 
-        def apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
+        def apply(equation: Equation, inputs: list[Any]) -> list[Any]:
             return (
                 _edited(equation, inputs, edits[id(equation)], count)
                 if id(equation) in edits
@@ -118,7 +118,7 @@ class _Comparison(NamedTuple):
                 offsets[position] = np.asarray(float(a.val) - self.wide, a.aval.dtype)
         return offsets
 
-    def _edit(self, equation: JaxprEqn, other: JaxprEqn) -> _Edit:
+    def _edit(self, equation: Equation, other: Equation) -> _Edit:
         name, params = equation.primitive.name, equation.params
         edit = _Edit(self._lengths(equation.invars, other.invars), {}, False)
         _require(len(equation.outvars) == len(other.outvars))
@@ -161,7 +161,7 @@ def _wiring(jaxpr: Any) -> list[list[int]]:
     return [[numbers[var] for var in variables(atoms)] for atoms in (*(e.invars for e in jaxpr.eqns), jaxpr.outvars)]
 
 
-def _keeps_rows_apart(equation: JaxprEqn, other: JaxprEqn, ins: list[list[int]], out: list[int]) -> bool:
+def _keeps_rows_apart(equation: Equation, other: Equation, ins: list[list[int]], out: list[int]) -> bool:
     name, params, rows = equation.primitive.name, equation.params, ins[0] if ins else []
     if name in _ALONG:
         return not set(rows) & set(np.atleast_1d(params[_ALONG[name]]))
@@ -186,7 +186,7 @@ def _masked(value: Any, axes: list[int], count: Any, neutral: Any) -> Any:
     return value
 
 
-def _edited(equation: JaxprEqn, inputs: list[Any], edit: _Edit, count: Any) -> list[Any]:
+def _edited(equation: Equation, inputs: list[Any], edit: _Edit, count: Any) -> list[Any]:
     name, inputs = equation.primitive.name, list(inputs)
     for position, offset in edit.lengths.items():
         inputs[position] = count.astype(offset.dtype) + offset
@@ -198,7 +198,7 @@ def _edited(equation: JaxprEqn, inputs: list[Any], edit: _Edit, count: Any) -> l
     return [jnp.minimum(outputs[0], (count - 1).astype(outputs[0].dtype))] if edit.special else outputs
 
 
-def _scan_real_rows(equation: JaxprEqn, inputs: list[Any], count: Any) -> list[Any]:
+def _scan_real_rows(equation: Equation, inputs: list[Any], count: Any) -> list[Any]:
     """A scan whose padded steps repeat the last real one. Stacked arrays have one more axis than in the body."""
     body = equation.params["jaxpr"]
     carried = sum(a.aval.ndim == b.aval.ndim for a, b in zip(equation.outvars, body.jaxpr.outvars, strict=True))

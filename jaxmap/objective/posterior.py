@@ -9,7 +9,7 @@ import jax
 from jaxmap import likelihoods
 from jaxmap.graphs import primitives
 from jaxmap.model import Model
-from jaxmap.objective.coordinates import Coordinates
+from jaxmap.objective.coordinates import Coordinates, Layout
 from jaxmap.objective.support import Support
 from jaxmap.objective.tracing import Traced, entries_that_hide_nan
 
@@ -24,14 +24,17 @@ class Posterior:
     log_likelihood: Traced
     log_prior: Traced  # without the kinks of Laplace priors
     limits: Traced | None  # if there are bounds or kinks
-    whitened: Traced | None  # if the likelihood knows its Fisher information
+    fisher: Traced | None  # if the likelihood knows its Fisher information
     misfit: Traced | None  # if the noise is estimated
+    update: Traced | None  # one step of EM
     coordinates: Coordinates = field(metadata={"static": True})
     jacobian: bool = field(metadata={"static": True})
 
     @property
     def functions(self) -> list[Traced]:
-        return [f for f in (self.log_likelihood, self.log_prior, self.limits, self.whitened, self.misfit) if f]
+        return [
+            f for f in (self.log_likelihood, self.log_prior, self.limits, self.fisher, self.misfit, self.update) if f
+        ]
 
     @property
     def reads(self) -> set[str]:
@@ -42,19 +45,37 @@ class Posterior:
         return primitives(self.log_likelihood.graph.jaxpr) | primitives(self.log_prior.graph.jaxpr)
 
     @property
+    def numerical(self) -> bool:
+        """Whether derivatives must come from differences."""
+        return not (self.log_likelihood.graph.differentiable and self.log_prior.graph.differentiable)
+
+    @property
     def hide_nan(self) -> list[str]:
         return sorted(entries_that_hide_nan(self.log_likelihood.graph) | entries_that_hide_nan(self.log_prior.graph))
 
 
-def trace_posterior(model: Model, support: Support, jacobian: bool, trace: Tracer) -> Posterior:
+def trace_posterior(model: Model, support: Support, update: Callable[..., Any] | None, trace: Tracer) -> Posterior:
     coordinates, family = support.coordinates(), model.log_likelihood
     estimated = isinstance(family, likelihoods.Normal) and family.scale is None
     return Posterior(
         log_likelihood=trace(model.total_log_likelihood),
         log_prior=trace(support.smooth_log_prior(model)),
         limits=trace(support.limits) if coordinates.bounded or coordinates.kinked else None,
-        whitened=trace(family.whitened) if isinstance(family, likelihoods.Likelihood) else None,
+        fisher=trace(family.fisher) if isinstance(family, likelihoods.Likelihood) else None,
         misfit=trace(family.misfit) if isinstance(family, likelihoods.Normal) and estimated else None,
+        update=trace(_like_params(update)) if update else None,
         coordinates=coordinates,
-        jacobian=jacobian and coordinates.bounded,
+        jacobian=support.jacobian and coordinates.bounded,
     )
+
+
+def _like_params(update: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(params: Any, data: Any) -> Any:
+        updated = update(params, data)
+        if Layout.of(updated) != Layout.of(params):
+            raise ValueError(
+                f"m_step returned {Layout.of(updated).shapes}, but the parameters are {Layout.of(params).shapes}."
+            )
+        return updated
+
+    return checked

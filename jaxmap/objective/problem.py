@@ -1,5 +1,6 @@
 """One problem's negative log posterior, as the solvers see it: a function of one flat vector."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,9 @@ from jax import Array
 from jaxmap.likelihoods import Misfit
 from jaxmap.objective.coordinates import Limits, flatten
 from jaxmap.objective.derivatives import Derivatives
+from jaxmap.objective.differences import differenced
 from jaxmap.objective.posterior import Posterior
+from jaxmap.objective.tracing import Traced
 
 
 class Problem:
@@ -49,26 +52,45 @@ class Problem:
     def params(self, z: Array) -> Any:
         return self.coordinates.params(z, self.start)
 
+    def _apply(self, function: Traced, z: Array, pick: Callable[[Any], Array] = lambda output: output) -> Array:
+        """One of the model's functions, in a form that JAX can differentiate."""
+
+        def of_z(z: Array) -> Array:
+            return pick(function(self.params(z), self.data))
+
+        def smooth(z: Array) -> Array:
+            return sum(f(self.params(z), self.data) for f in (self.posterior.log_likelihood, self.posterior.log_prior))
+
+        return of_z(z) if function.graph.differentiable else differenced(of_z, smooth, self.lower, self.upper)(z)
+
     def log_likelihood(self, z: Array) -> Array:
-        return self.posterior.log_likelihood(self.params(z), self.data)
+        return self._apply(self.posterior.log_likelihood, z)
 
     def log_prior(self, z: Array) -> Array:
-        return self.posterior.log_prior(self.params(z), self.data) - self.kinks(z)
+        return self._apply(self.posterior.log_prior, z) - self.kinks(z)
 
     def kinks(self, z: Array) -> Any:
         return jnp.sum(self.limits.weight * jnp.abs(z - self.limits.centre)) if self.coordinates.kinked else 0.0
 
     def penalty(self, z: Array) -> Array:
         """The smooth terms other than the likelihood."""
-        penalty = -self.posterior.log_prior(self.params(z), self.data)
+        penalty = -self._apply(self.posterior.log_prior, z)
         return penalty - self.log_jacobian(z) if self.posterior.jacobian else penalty
 
     def value(self, z: Array) -> Array:
         return self.penalty(z) + self.kinks(z) - self.log_likelihood(z)
 
-    def whitened(self, z: Array) -> Array:
-        assert self.posterior.whitened is not None
-        return flatten(self.posterior.whitened(self.params(z), self.data))
+    def fisher_root(self, z: Array) -> Array:
+        """R with R R' the likelihood's Fisher information. It has a row for each coordinate."""
+        fisher = self.posterior.fisher
+        assert fisher is not None
+        weights = self.derivatives.evaluate(lambda z: flatten(fisher(self.params(z), self.data)[1]), z)
+        root = weights * self.derivatives.columns(lambda z: self._apply(fisher, z, lambda pair: flatten(pair[0])), z)
+        return jnp.where(jnp.isnan(root), 0, root)
+
+    def half_squares(self, z: Array) -> Array:
+        assert self.posterior.misfit is not None
+        return self._apply(self.posterior.misfit, z, lambda misfit: misfit.half_squares)
 
     def misfit(self, z: Array) -> Misfit:
         assert self.posterior.misfit is not None
@@ -144,8 +166,8 @@ class Local(NamedTuple):
         return self.dispersion * self.problem.penalty(z)
 
     def smooth(self, z: Array) -> Array:
-        problem, misfit = self.problem, self.problem.posterior.misfit
-        fit = misfit(problem.params(z), problem.data).half_squares if misfit else -problem.log_likelihood(z)
+        problem = self.problem
+        fit = problem.half_squares(z) if problem.posterior.misfit else -problem.log_likelihood(z)
         return fit + self.penalty(z)
 
     def kinks(self, z: Array) -> Any:

@@ -11,10 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
 
 from jaxmap import special, xla
-from jaxmap.graphs import bind, primitives, replay, retrace
+from jaxmap.graphs import Equation, bind, primitives, replay, retrace
 
 _FASTER = {name: jax.jit(getattr(special, name)) for name in ("log", "log1p", "lgamma", "digamma", "trigamma")}
 
@@ -25,12 +24,12 @@ def rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
     def faster(*arguments: Any) -> Any:
         closed, shapes = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
         outputs = replay(closed.jaxpr, closed.consts, jax.tree.leaves(arguments), _apply)
-        return jax.tree.structure(shapes).unflatten(outputs)
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return faster
 
 
-def _apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
+def _apply(equation: Equation, inputs: list[Any]) -> list[Any]:
     name, params = equation.primitive.name, equation.params
     if name in ("custom_jvp_call", "custom_vjp_call"):
         return replay(params["call_jaxpr"].jaxpr, params["call_jaxpr"].consts, inputs, _apply)
@@ -55,7 +54,7 @@ def _are_matrices(operands: list[Any]) -> bool:
     return all(np.ndim(operand) == 2 and min(np.shape(operand)) > 16 for operand in operands)
 
 
-def _scan(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
+def _scan(equation: Equation, inputs: list[Any]) -> list[Any]:
     body = equation.params["jaxpr"]
     used = primitives(body)
     if not used.isdisjoint(_FASTER):

@@ -18,8 +18,8 @@ from jaxmap.objective.tracing import precision
 class Support:
     """Where each parameter may lie: the model's constraints, narrowed by the supports of its priors."""
 
-    def __init__(self, model: Model, layout: Layout, fixed: Collection[str] = ()) -> None:
-        self.layout, self.fixed = layout, fixed
+    def __init__(self, model: Model, layout: Layout, fixed: Collection[str] = (), jacobian: bool = False) -> None:
+        self.layout, self.fixed, self.jacobian = layout, fixed, jacobian
         self.priors = model.priors(layout.example(np.dtype("float32")))
         declared = by_leaf(model.constraints, layout.shapes, "constraints")
         self.constraints: dict[str, list[Constraint]] = {}
@@ -93,7 +93,8 @@ class Support:
                 constraint, kink = self.maps[name], self._kink(name)
                 weight = 1 / self._spread(name, kink.scale, data) if kink else 0.0
                 centre = self._spread(name, kink.loc, data) if kink else 0.0
-                values = (*constraint.bounds(shape, *self.ends(name, data)), weight, centre)
+                bounds = constraint.open_bounds if self.jacobian else constraint.bounds
+                values = (*bounds(shape, *self.ends(name, data)), weight, centre)
                 parts.append([jnp.broadcast_to(jnp.asarray(v, float), constraint.box_shape(shape)) for v in values])
         return Limits(*map(flatten, zip(*parts, strict=True)))
 

@@ -13,11 +13,23 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Literal
 
-from jaxmap.graphs import equations, flat_graph, is_graph, live_equations, replay, variables
+from jaxmap.graphs import (
+    Equation,
+    bind,
+    equations,
+    flat_graph,
+    is_graph,
+    live_equations,
+    primitives,
+    replace_everywhere,
+    replay,
+    variables,
+)
 
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
+_OPAQUE = {"pure_callback", "io_callback", "ffi_call", "while"}  # what may have no reverse derivative
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 
@@ -36,6 +48,7 @@ class Graph:
     jaxpr: Any = field(compare=False)
     outputs: Any
     reads: tuple[str, ...]
+    differentiable: bool
 
 
 @jax.tree_util.register_dataclass
@@ -60,13 +73,20 @@ def trace(function: Callable[[Any, Any], Any], params: Any, data: dict[str, Any]
         closed, outputs = flat_graph(function, params, data)
         _KNOWN_CONSTANTS.update(_foreign_constants(closed.consts))
 
+    closed = replace_everywhere(closed, {"pure_callback"}, _mappable)
     kept, needed = live_equations(closed.jaxpr)
     inputs, split = closed.jaxpr.invars, len(jax.tree.leaves(params))
     entries = {name: var for name, var in zip(sorted(data), inputs[split:], strict=True) if var in needed}
     jaxpr = _Program(list(closed.jaxpr.constvars), [*inputs[:split], *entries.values()], kept, closed.jaxpr.outvars)
     # Copies, since holding JAX's view of an array would pin its precision for the user too.
     constants = [value if isinstance(value, jax.Array) else np.array(value) for value in closed.consts]
-    return Traced(constants, Graph((_fingerprint(jaxpr), _rules_key(jaxpr, split)), jaxpr, outputs, tuple(entries)))
+    differentiable, rules = _derivative(jaxpr, split)
+    return Traced(constants, Graph((_fingerprint(jaxpr), rules), jaxpr, outputs, tuple(entries), differentiable))
+
+
+def _mappable(callback: Equation, inputs: list[Any]) -> list[Any]:
+    """Users write one problem, so they need not say how their callback is mapped over many."""
+    return bind(callback, inputs, vmap_method=callback.params["vmap_method"] or "sequential")
 
 
 @dataclass(frozen=True)
@@ -75,7 +95,7 @@ class _Program:
 
     constvars: list[Any]
     invars: list[Any]
-    eqns: list[JaxprEqn]
+    eqns: list[Equation]
     outvars: list[Any]
 
 
@@ -121,21 +141,22 @@ def _fingerprint(jaxpr: Any) -> Hashable:
     return inputs, body, use(jaxpr.outvars)
 
 
-def parameters_key(equation: JaxprEqn) -> Hashable:
+def parameters_key(equation: Equation) -> Hashable:
     if equation.primitive.name in _CUSTOM:  # its rule is a new Python object in every trace
         return _parameter(equation.params["call_jaxpr"])
     return tuple((name, _parameter(value)) for name, value in equation.params.items())
 
 
-def _rules_key(jaxpr: Any, parameters: int) -> Hashable:
-    """The user's own derivative rules, known by the gradient that they compute."""
+def _derivative(jaxpr: Any, parameters: int) -> tuple[bool, Hashable]:
+    """Whether JAX can take the gradient, and a key for the user's own derivative rules: the gradient they compute."""
 
-    def is_foreign(equation: JaxprEqn) -> bool:
+    def is_foreign(equation: Equation) -> bool:
         source = equation.params["call_jaxpr"].jaxpr.debug_info.func_filename or ""
         return equation.primitive.name == "custom_vjp_call" or not source.startswith(_JAX_FOLDER)
 
-    if not parameters or not any(e.primitive.name in _CUSTOM and is_foreign(e) for e in equations(jaxpr)):
-        return None
+    opaque = not _OPAQUE.isdisjoint(primitives(jaxpr))
+    if not parameters or not (opaque or any(e.primitive.name in _CUSTOM and is_foreign(e) for e in equations(jaxpr))):
+        return True, None
 
     def gradient(constants: list[Any], inputs: list[Any]) -> Any:
         def total(params: list[Any]) -> Any:
@@ -145,9 +166,13 @@ def _rules_key(jaxpr: Any, parameters: int) -> Hashable:
 
         return jax.grad(total)(inputs[:parameters])
 
-    return _parameter(
-        jax.make_jaxpr(gradient)(*([var.aval for var in group] for group in (jaxpr.constvars, jaxpr.invars)))
-    )
+    try:
+        traced = jax.make_jaxpr(gradient)(*([var.aval for var in group] for group in (jaxpr.constvars, jaxpr.invars)))
+    except (ValueError, NotImplementedError):
+        if not opaque:
+            raise
+        return False, None
+    return True, _parameter(traced)
 
 
 def _parameter(value: Any) -> Hashable:

@@ -1,6 +1,6 @@
 """From the last state of `Newton` to what the user is told, in the user's units."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,30 +15,32 @@ from jaxmap.status import Status
 
 
 class Ending(NamedTuple):
-    """The first fields of Newton's state."""
+    """The first fields of Newton's state, and whether a step of EM went downhill before it."""
 
-    x: Array
-    previous: Array
-    whitener: Array
-    status: Array
-    steps: Array
+    x: Any
+    previous: Any
+    whitener: Any
+    status: Any
+    steps: Any
+    lowered: Any = None
 
 
 class Answer(NamedTuple):
     """One problem's result, over the flattened parameters. A field that does not apply is `None`."""
 
-    params: Array
-    std_errors: Array
-    covariance: Array | None
-    at_bound: Array
-    log_likelihood: Array
-    log_posterior: Array
-    objective: Array  # what was minimised, by which rival modes are ranked
-    status: Array
-    steps: Array
-    noise_scale: Array | None
-    degrees_of_freedom: Array | None
-    modes_found: Array | None = None  # with several starts
+    params: Any
+    std_errors: Any
+    covariance: Any
+    at_bound: Any
+    log_likelihood: Any
+    log_posterior: Any
+    objective: Any  # what was minimised, by which rival modes are ranked
+    status: Any
+    steps: Any
+    noise_scale: Any
+    degrees_of_freedom: Any
+    lowered: Any = None  # whether a step of EM went downhill
+    modes_found: Any = None  # with several starts
 
 
 def make_answer(problem: Problem, ending: Ending, *, errors: bool, by_qr: bool) -> Answer:
@@ -53,10 +55,11 @@ def make_answer(problem: Problem, ending: Ending, *, errors: bool, by_qr: bool) 
     if problem.posterior.misfit:
         misfit = problem.misfit(z)
         moving = ~edge & ~coordinates.redundant(z)
-        freedom = misfit.count - jnp.sum(moving, dtype=z.dtype)
-        variance = misfit.variance * misfit.count / freedom
+        freedom = misfit.observations - jnp.sum(moving, dtype=z.dtype)
+        variance = misfit.variance * misfit.observations / freedom
         noise_scale = jnp.where(freedom > 0, jnp.sqrt(variance), jnp.nan)
         status = jnp.where((freedom <= 0) & (status != Status.NON_FINITE), jnp.int8(Status.NOT_IDENTIFIED), status)
+    if problem.posterior.misfit and whitener is not None:
         # Gauss-Newton errors with RSS / (n - k), as least-squares programs give.
         *_, curvature = quadratic_model(Local(problem, variance, 0.0), z, exact=False, by_qr=by_qr)
         whitener = noise_scale * curvature.whitener(moving, jnp.zeros_like(z))
@@ -72,13 +75,17 @@ def make_answer(problem: Problem, ending: Ending, *, errors: bool, by_qr: bool) 
     exact = jnp.where(z <= problem.lower, limits.lower, jnp.where(z >= problem.upper, limits.upper, z))
     exact = jnp.where(folded, 0, exact) if problem.has_edges else z
     at_bound = coordinates.at_bound(edge) & (status != Status.NON_FINITE)
-    if not coordinates.is_identity:
-        whitener = jax.jacfwd(to_flat)(exact) @ whitener
-    known = (status == Status.CONVERGED) & ~at_bound
-    std_errors = jnp.where(known, jnp.sqrt(jnp.sum(whitener**2, -1)), jnp.nan)
-    covariance = jnp.where(known[:, None] & known, gram(whitener), jnp.nan) if errors else None
-    params, *values = (
-        jnp.where(status == Status.NON_FINITE, jnp.nan, v)
-        for v in (to_flat(exact), *problem.derivatives.evaluate(logs, z))
+    std_errors, covariance = jnp.full(at_bound.shape, jnp.nan, z.dtype), None
+    if whitener is not None:
+        whitener = whitener if coordinates.is_identity else jax.jacfwd(to_flat)(exact) @ whitener
+        known = (status == Status.CONVERGED) & ~at_bound
+        std_errors = jnp.where(known, jnp.sqrt(jnp.sum(whitener**2, -1)), jnp.nan)
+        covariance = jnp.where(known[:, None] & known, gram(whitener), jnp.nan) if errors else None
+    found = to_flat(exact), *problem.derivatives.evaluate(logs, z)
+    params, log_likelihood, log_posterior, objective = (
+        jnp.where(status == Status.NON_FINITE, jnp.nan, v) for v in found
     )
-    return Answer(params, std_errors, covariance, at_bound, *values, status, ending.steps, noise_scale, freedom)  # type: ignore[arg-type]
+    return Answer(
+        params, std_errors, covariance, at_bound, log_likelihood, log_posterior, objective, status, ending.steps,
+        noise_scale, freedom, ending.lowered,
+    )  # fmt: skip

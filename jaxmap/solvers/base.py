@@ -1,11 +1,15 @@
 """What every solver is: a pure `init` and `step` for one problem. A rejected trial is an ordinary step."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
+from jaxmap.objective.posterior import Posterior
 from jaxmap.objective.problem import Problem
+
+DEFAULT_STEPS = 3000
 
 
 class Goal(NamedTuple):
@@ -13,6 +17,7 @@ class Goal(NamedTuple):
 
     tolerance: Array
     max_steps: Array
+    seed: Any = 0
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,16 @@ class Solver:
 
     A state is a NamedTuple with at least `x`, `steps` and `done`.
     """
+
+    dense: ClassVar[bool] = False  # whether it keeps a matrix over the parameters
+
+    def for_posterior(self, posterior: Posterior, dtype: Any) -> "Solver":
+        """The solver as it enters a compiled program. Equal solvers share programs."""
+        return self
+
+    def budget(self, max_steps: int | None) -> int:
+        """How many of the steps the search may take."""
+        return max_steps or DEFAULT_STEPS
 
     def init(self, problem: Problem, z: Array) -> Any:
         raise NotImplementedError
@@ -31,3 +46,16 @@ class Solver:
     def position(self, problem: Problem, x: Array) -> Array:
         """A state's `x` in box coordinates. Most solvers work in unconstrained ones."""
         return problem.constrain(x)
+
+
+def diagonal_units(diagonal: Array, u: Array) -> Array:
+    """Each coordinate's standard deviation given the others, from the Hessian's diagonal, or else its own size."""
+    usable = (diagonal != 0) & jnp.isfinite(diagonal)
+    return jnp.where(usable, jnp.abs(diagonal) ** -0.5, jnp.maximum(jnp.abs(u), 1))
+
+
+def natural_units(problem: Problem, u: Array) -> Array:
+    """Units in which a search does not depend on the user's. A large problem cannot afford to find them."""
+    if u.size > 200:
+        return jnp.ones_like(u)
+    return diagonal_units(jnp.diag(problem.derivatives.hessian(problem.unconstrained_value, u)[2]), u)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmap.objective.problem import Problem
-from jaxmap.solvers.base import Goal, Solver
+from jaxmap.solvers.base import Goal, Solver, diagonal_units
 from jaxmap.solvers.linalg import choose, dot, gram, inverse_root
 from jaxmap.solvers.line_search import judge_trial
 
@@ -33,11 +33,12 @@ class BFGS(Solver):
     above 1, the symmetric rank-one update stays positive definite and learns faster, so it is used instead.
     """
 
+    dense = True
+
     def init(self, problem: Problem, z: Array) -> State:
         x = problem.unconstrain(z)
         value, gradient, hessian = problem.derivatives.hessian(problem.unconstrained_value, x)
-        diagonal = jnp.abs(jnp.diag(hessian))
-        diagonal = jnp.where((diagonal > 0) & jnp.isfinite(diagonal), diagonal, 1 / jnp.maximum(x * x, 1))
+        diagonal = diagonal_units(jnp.diag(hessian), x) ** -2
         inverse = gram(inverse_root(hessian + jnp.diag(jnp.sqrt(jnp.finfo(x.dtype).eps) * diagonal)))
         inverse = jnp.where(jnp.isfinite(inverse.sum()), inverse, jnp.diag(1 / diagonal))
         direction = -dot(inverse, gradient)

@@ -56,17 +56,17 @@ def is_regular(whitener: Array, diagonal: Array, least_damping: float) -> Array:
 
 
 def quadratic_model(local: Local, z: Array, *, exact: bool, by_qr: bool) -> tuple[Array, Array, Face, Curvature]:
-    """The smooth value and gradient, the face, and the exact Hessian or else the Fisher information plus the prior's."""
+    """The smooth value and gradient, the face, and the Hessian: exact, or the Fisher information plus the prior's."""
     problem, derivatives = local.problem, local.problem.derivatives
-    structured = problem.posterior.whitened is not None
+    structured = problem.posterior.fisher is not None
     # A structured likelihood has QR to fall back on, and does so before the matrix costs it many digits.
     least = 1e-4 if z.dtype == jnp.float32 else 1e-22 if by_qr else 1e-10 if structured else 1e-13
+    least = max(least, 1e-7) if problem.posterior.numerical else least
     if exact and not by_qr:
         value, gradient, matrix = derivatives.hessian(local.smooth, z)
     else:
         value, gradient = derivatives.gradient(local.smooth, z)
-        columns, prior = derivatives.columns(problem.whitened, z), derivatives.hessian(local.penalty, z)[2]
-        columns = jnp.where(jnp.isnan(columns), 0, columns)
+        columns, prior = problem.fisher_root(z), derivatives.hessian(local.penalty, z)[2]
         matrix = gram(columns) + prior
     face = find_face(local, z, gradient, jnp.diag(matrix))
     if not by_qr:

@@ -25,6 +25,7 @@ class GaussNewton(Solver):
     """Needs one of `jaxmap.likelihoods`. With `by_qr`, steps have the accuracy of a QR solve."""
 
     by_qr: bool = False
+    dense = True
 
     def init(self, problem: Problem, z: Array) -> State:
         return State(z, empty_region(z), jnp.int32(0), jnp.array(False))

@@ -4,7 +4,7 @@ The region is |s|_D <= radius, where D follows the largest diagonal that the cur
 therefore does not depend on the parameters' units. A step solves (H + damping D) s = -g.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -29,7 +29,7 @@ class Proposal(NamedTuple):
     gain: Array  # as the quadratic model predicts
     decrement: Array  # the length of the full Newton step in the curvature's metric; inf if there is none
     full: Array  # whether this is that step
-    whitener: Array  # W with W W' = inverse(H) over the coordinates that move, if so
+    whitener: Any  # W with W W' = inverse(H) over the coordinates that move, if so
     region: Region
     steepness: Array  # the gradient's size in the region's metric
 
@@ -43,7 +43,7 @@ class _Search(NamedTuple):
     whitener: Array
     used: Array  # the damping behind `point`
     decrement: Array
-    count: Array
+    tries: Array
     done: Array
 
 
@@ -72,7 +72,7 @@ def propose(z: Array, face: Face, curvature: Curvature, region: Region, bold: Ar
         length = norm(scale * step)
         regular = curvature.sound & is_regular(whitener, jnp.where(moving, curvature.diagonal, 0), least)
         solved = jnp.isfinite(length) & (regular | (damping > 0))
-        decrement = jnp.where(search.count > 0, search.decrement, jnp.where(solved, norm(whitened), jnp.inf))
+        decrement = jnp.where(search.tries > 0, search.decrement, jnp.where(solved, norm(whitened), jnp.inf))
 
         fits = solved & ((length <= 1.25 * radius) | ((damping == 0) & (decrement <= bold)))
         too_little, enough = jnp.where(fits, search.too_little, damping), jnp.where(fits, damping, search.enough)
@@ -92,8 +92,8 @@ def propose(z: Array, face: Face, curvature: Curvature, region: Region, bold: Ar
             following, too_little, enough = choose(again, (damping, 0.0, jnp.inf), (following, too_little, enough))
             settled &= ~again
         whitener, used = choose(fits, (whitener, damping), (search.whitener, search.used))
-        done = settled | (search.count >= _MAX_FACTORISATIONS) | ~jnp.isfinite(steepness)
-        return _Search(following, too_little, enough, moving, point, whitener, used, decrement, search.count + 1, done)
+        done = settled | (search.tries >= _MAX_FACTORISATIONS) | ~jnp.isfinite(steepness)
+        return _Search(following, too_little, enough, moving, point, whitener, used, decrement, search.tries + 1, done)
 
     zero, blank = jnp.zeros_like(radius), jnp.zeros((z.size, z.size), z.dtype)
     start = _Search(zero, zero, zero + jnp.inf, face.free, z, blank, zero + 1, zero, jnp.int32(0), jnp.array(False))

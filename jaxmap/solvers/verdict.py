@@ -25,7 +25,7 @@ from jaxmap.solvers.linalg import dot, norm
 from jaxmap.solvers.trust_region import Proposal
 
 DEFAULT_TOLERANCE = {"float64": 1e-3, "float32": 1e-2}
-_STEADY = 0.03
+STEADY = 0.03
 
 
 class Schedule(NamedTuple):
@@ -49,7 +49,7 @@ class Standard(NamedTuple):
 
 
 def set_standard(local: Local, z: Array, diagonal: Array, tolerance: Array, at_rest: Array) -> Standard:
-    """`diagonal` is 0 where held. A tolerance that the arithmetic cannot meet gives way once the steps are `at_rest`."""
+    """`diagonal` is 0 where held. A tolerance too fine for the arithmetic gives way once the steps are `at_rest`."""
     default = DEFAULT_TOLERANCE[z.dtype.name]
     of_parameters = jnp.finfo(z.dtype).eps * jnp.sum(jnp.abs(z) * jnp.sqrt(jnp.abs(diagonal)))
     floor = 4 * (of_parameters + np.sqrt(z.size).item() * local.rounding)
@@ -58,7 +58,7 @@ def set_standard(local: Local, z: Array, diagonal: Array, tolerance: Array, at_r
         decrement = jnp.maximum(decrement, floor)
     else:  # what float32 cannot resolve is left to float64
         decrement = jnp.where(floor <= 4 * default * jnp.sqrt(local.dispersion), decrement, -1)
-    return Standard(decrement, jnp.where(at_rest, _STEADY, jnp.clip(tolerance, default, _STEADY)), floor)
+    return Standard(decrement, jnp.where(at_rest, STEADY, jnp.clip(tolerance, default, STEADY)), floor)
 
 
 def is_due(schedule: Schedule) -> Array:
@@ -79,7 +79,7 @@ def plan_probe(local: Local, face: Face, proposal: Proposal, standard: Standard,
     whitener, size = proposal.whitener, face.slope.size
     whitened = dot(whitener.T, face.slope)
     # Uneven weights defeat symmetric cancellation, and their signs give the direction a share of the step.
-    weights = (1 - 0.4 * (np.arange(size) * 0.618 % 1)).astype(whitened.dtype)
+    weights = jnp.asarray(1 - 0.4 * (np.arange(size) * 0.618 % 1), whitened.dtype)
     weights = jnp.where(jnp.diag(whitener) != 0, jnp.where(whitened < 0, -weights, weights), 0)
     direction = dot(whitener, weights)
     least = jnp.maximum(4 * standard.floor, schedule.reach * jnp.sqrt(local.dispersion))
@@ -105,28 +105,38 @@ def judge(
     def whiten(vector: Array) -> Array:
         return dot(proposal.whitener.T, jnp.where(probe.whitened_direction != 0, vector, 0))
 
-    change, same_face = gradients[1] - gradients[0], jnp.array(True)
+    change = gradients[1] - gradients[0]
     if problem.has_edges:
         intended = proposal.point + probe.length * probe.direction
         change -= curvature.times(jnp.where(probing & on_edge(problem, probe.point), probe.point - intended, 0))
-        pressure = jnp.minimum(*slopes(local, probe.point, gradients[1]))
-        landed = on_edge(problem, proposal.point) & (proposal.point != z)
-        same_face = ~landed.any() & jnp.all((face.pressure == 0) | (pressure >= 0.5 * face.pressure))
     surprise = whiten(change) + probe.whitened_slope - probe.length * probe.whitened_direction
     drift = jnp.abs(whiten(bend) - probe.whitened_direction)
 
     responds = jnp.all(jnp.abs(surprise) <= 0.25 * probe.length)
-    steady = jnp.all(drift <= standard.drift) & same_face
+    steady = jnp.all(drift <= standard.drift) & same_face(local, z, face, proposal.point, probe.point, gradients[1])
     contracts = responds | (norm(surprise) <= 0.1 * norm(probe.whitened_slope))
-    quadratic = proposal.full & jnp.all(drift <= _STEADY) & contracts
+    quadratic = proposal.full & jnp.all(drift <= STEADY) & contracts
 
-    length = probe.length / jnp.sqrt(local.dispersion)
-    reach = jnp.where(
-        probing, jnp.where(steady, 30 * length, jnp.minimum(schedule.reach, 1e-3 * length)), schedule.reach
-    )
-    promising = jnp.where(proposal.full & ~probing, jnp.all(drift <= 0.3), schedule.promising)
-    promising &= ~probing | jnp.all(drift <= 0.3) | (probe.length > proposal.decrement)
-    return Verdict(probing & responds & steady, quadratic, Schedule(promising, probing & ~quadratic, reach))
+    schedule = reschedule(schedule, local, proposal, probe.length, steady, jnp.all(drift <= 0.3), quadratic)
+    return Verdict(probing & responds & steady, quadratic, schedule)
+
+
+def same_face(local: Local, z: Array, face: Face, point: Array, probe: Array, gradient: Array) -> Array:
+    """Whether the step from `z` to `point` reached no new edge, and the old ones still bear their load at the probe."""
+    if not local.problem.has_edges:
+        return jnp.array(True)
+    pressure, landed = jnp.minimum(*slopes(local, probe, gradient)), on_edge(local.problem, point) & (point != z)
+    return ~landed.any() & jnp.all((face.pressure == 0) | (pressure >= 0.5 * face.pressure))
+
+
+def reschedule(
+    schedule: Schedule, local: Local, proposal: Proposal, length: Array, steady: Array, close: Array, quadratic: Array
+) -> Schedule:
+    """After a probe of this `length`, or a plain step. `close` says that the model held roughly."""
+    probing, reach = length > 0, length / jnp.sqrt(local.dispersion)
+    reach = jnp.where(probing, jnp.where(steady, 30 * reach, jnp.minimum(schedule.reach, 1e-3 * reach)), schedule.reach)
+    promising = jnp.where(probing, close | (length > proposal.decrement), schedule.promising)
+    return Schedule(jnp.where(proposal.full & ~probing, close, promising), probing & ~quadratic, reach)
 
 
 def unbounded_at_edge(local: Local, z: Array, face: Face, diagonal: Array) -> Array:

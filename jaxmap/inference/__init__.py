@@ -1,0 +1,1 @@
+"""What is built on a fit: the evidence, empirical Bayes, and derivatives of the mode."""

@@ -1,0 +1,186 @@
+"""Learning shared entries, such as a prior's scale, by maximising the summed evidence of a batch."""
+
+import textwrap
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxmap.constraints import Constraint
+from jaxmap.data.batch import Ids, array_batch, as_index
+from jaxmap.data.groups import grouped_batch
+from jaxmap.engine.evaluation import FLOAT64
+from jaxmap.engine.fitter import Fitter
+from jaxmap.engine.job import Job
+from jaxmap.fitting import make_result
+from jaxmap.inference.evidence import evidence_of_chunks
+from jaxmap.inference.hyperparameters import Hyperparameters
+from jaxmap.inference.outer import Expansion
+from jaxmap.model import Model
+from jaxmap.options import Options
+from jaxmap.result import Result
+from jaxmap.status import Status
+
+_NODES = {1: 15, 2: 7}  # for each parameter, by how many there are
+_MOST_NODES = 10_000
+_SAMPLE = 1000  # problems enough for a rough first maximum
+_MOST_STEPS = 200
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class EmpiricalBayesResult:
+    hyperparameters: dict[str, Any]
+    std_errors: dict[str, Any]
+    at_bound: dict[str, Any]
+    covariance: np.ndarray  # over the flattened hyperparameters, in the order of `names`
+    names: list[str]
+    status: Status
+    log_evidence: float  # summed over the problems
+    quadrature: int  # nodes for each parameter; 1 is Laplace's method
+    left_out: np.ndarray  # the problems that could not be fitted at the start
+    fit: Result  # of every problem, given the hyperparameters
+
+    @property
+    def converged(self) -> bool:
+        return self.status == Status.CONVERGED
+
+    def summary(self) -> str:
+        method = "Laplace's method" if self.quadrature == 1 else f"adaptive quadrature with {self.quadrature} nodes"
+        lines = [f"{self.status.name}, with log evidence {self.log_evidence:.9g} by {method}.", ""]
+        columns = (
+            np.hstack([np.ravel(tree[n]) for n in sorted(tree)])
+            for tree in (self.hyperparameters, self.std_errors, self.at_bound)
+        )
+        for name, value, error, edge in zip(self.names, *columns, strict=True):
+            lines.append(
+                f"{name:{max(map(len, self.names))}} {value:12.6g}  {'at bound' if edge else f'+/- {error:.4g}'}"
+            )
+        if self.left_out.any():
+            advice = (
+                f"{self.left_out.sum():,} of the problems could not be fitted, so these figures are for the others "
+                "alone. Mend them, or leave them out with mask= or where=."
+            )
+            lines += ["", *textwrap.wrap(advice, 100)]
+        elif not self.converged:
+            lines += ["", *textwrap.wrap(self.status.advice, 100)]
+        return "\n".join([*lines, "", self.fit.summary()])
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+
+def empirical_bayes(
+    model: Model,
+    data: Any,
+    *,
+    learn: Mapping[str, Constraint | None],
+    shared: Any,
+    by: str | Iterable[str] | None = None,
+    mask: Any = None,
+    per_group: str | Iterable[str] = (),
+    batch_ndim: int = 1,
+    where: Any = None,
+    quadrature: int | None = None,
+    **options: Any,
+) -> EmpiricalBayesResult:
+    """Maximise the summed evidence over the entries of `shared` that `learn` names, starting from their values there.
+
+    Args:
+        learn: name to constraint or `None`. The entries may enter the prior or the likelihood, which must be
+            normalised in them.
+        by: with it, `data` is a table as for `fit_groups`. Without it, `data` is as for `fit_batch`.
+        quadrature: Gauss-Hermite nodes for each parameter. The default is 15 for one parameter, 7 for two, and
+            otherwise 1, which is Laplace's method.
+        options: those of `fit_batch`, for the fits of the problems. `tolerance` holds for the hyperparameters too.
+    """
+    parsed = Options.parse(options)
+    if by is not None and (mask is not None or where is not None or batch_ndim != 1):
+        raise ValueError("mask, where and batch_ndim are for arrays. With by=, drop those rows from the table.")
+    if by is None and per_group:
+        raise ValueError("per_group names columns of a table, so it needs by=.")
+    batch = array_batch(data, shared, batch_ndim, where) if by is None else grouped_batch(data, by, shared, per_group)
+    space = Hyperparameters(learn, batch)
+    batch = replace(batch, shared=batch.shared | space.entries(space.start))
+    # The evidence is a sum over the batch and needs every digit, so float32 serves only the last fit.
+    inner = replace(
+        parsed, dtype=FLOAT64, jacobian=True, errors="auto", progress=False, tolerance=min(parsed.tolerance, 1e-3)
+    )
+    total = _TotalEvidence(Job.masked(model, batch, mask, inner), space, quadrature)
+
+    start, stride = space.start, len(batch.ids) // _SAMPLE
+    if stride > 2:
+        rough, point = space.maximise(lambda x: total.expand(x, stride), start, 0.5, _MOST_STEPS // 8, settle=False)
+        start = point if rough.status == Status.CONVERGED and not rough.at_bound.any() else start
+    answer, point = space.maximise(total.expand, start, parsed.tolerance, _MOST_STEPS, settle=True)
+
+    left_out, job = total.failures != Status.CONVERGED, total.job
+    starts = job.layout.unflatten(total.modes.reshape(*batch.shape, job.layout.size))
+    final = replace(job.batch, shared=job.batch.shared | space.entries(point))
+    job = Job(model, final, parsed if left_out.any() else replace(parsed, init=starts, starts=1))
+    values, errors, edges = (
+        {name: leaf[()] for name, leaf in space.layout.unflatten(flat).items()}
+        for flat in (answer.params, answer.std_errors, answer.at_bound)
+    )
+    status = Status(int(total.failures.max() if left_out.any() else answer.status))
+    fit, evidence = make_result(job, job.run()), float(answer.log_likelihood)
+    return EmpiricalBayesResult(
+        values, errors, edges, answer.covariance, space.layout.names, status, evidence, total.nodes,
+        left_out.reshape(batch.shape), fit,
+    )  # fmt: skip
+
+
+class _TotalEvidence:
+    """The summed evidence as a function of the hyperparameters. Each fit begins at the problem's last good mode."""
+
+    def __init__(self, job: Job, space: Hyperparameters, nodes: int | None) -> None:
+        coordinates = job.support.coordinates()
+        self.job, self.space, self.nodes = job, space, _NODES.get(coordinates.size, 1) if nodes is None else nodes
+        if (
+            not isinstance(self.nodes, int | np.integer)
+            or self.nodes < 1
+            or self.nodes**coordinates.size > _MOST_NODES
+            or self.nodes > 100
+        ):
+            raise ValueError(
+                f"quadrature is {nodes!r}, but it must be a whole number from 1 to 100 that gives at most "
+                f"{_MOST_NODES:,} nodes over the {coordinates.size} parameters."
+            )
+        posterior = job.fitters[0].posterior
+        for name in space.layout.shapes.keys() - posterior.reads:
+            raise ValueError(
+                f"learn names {name!r}, but the model never reads it, so the evidence does not depend on it."
+            )
+        for name in space.layout.shapes.keys() - job.batch.shared.keys():
+            raise ValueError(f"learn names {name!r}, which has a value for each observation, so the mask splits it.")
+        if coordinates.kinked or posterior.numerical or posterior.misfit:
+            raise ValueError(
+                "empirical_bayes needs a smooth, normalised model that JAX can differentiate. It cannot take "
+                "priors.Laplace, outside code with no derivative rule, or likelihoods.Normal with no scale: "
+                'give that a scale such as "noise", put it in shared, and learn it.'
+            )
+        self.evaluate = evidence_of_chunks(job, self.nodes, space.layout)
+        first = job.run()
+        self.modes, self.failures = first.params, np.where(first.status == Status.SKIPPED, 0, first.status)
+
+    def expand(self, point: np.ndarray, stride: int = 1) -> Expansion:
+        """Over every `stride`th problem. It is NaN if a problem that could be fitted at the start now fails."""
+        job, size, sums = self.job, self.space.layout.size, []
+        job.batch.shared.update(self.space.entries(point))
+        values, slopes = self.space.values(point)
+
+        def add(fitter: Fitter, ids: Ids) -> None:
+            failed = self.failures[as_index(ids)] != Status.CONVERGED
+            ids = np.asarray(ids)[~failed] if failed.any() else ids
+            if len(ids):
+                answer = fitter.refit(ids, self.modes[as_index(ids)], job.device)
+                good = answer.status == Status.CONVERGED
+                self.modes[as_index(ids)] = np.where(good[:, None], answer.params, self.modes[as_index(ids)])
+                terms = self.evaluate(fitter, ids, answer.params, values)
+                sums.append((ids[0], [term.sum(0) * (1 if good.all() else np.nan) for term in terms]))
+
+        with np.errstate(all="ignore"):
+            job.for_each_chunk(np.errstate(all="ignore")(add), False, stride)
+            nothing = [[np.nan, np.zeros(size), np.zeros((size, size))]]
+            value, gradient, hessian = map(sum, zip(*[terms for _, terms in sorted(sums)] or nothing, strict=True))
+            return Expansion(point, np.float64(value), slopes * gradient, np.outer(slopes, slopes) * hessian)

@@ -1,0 +1,103 @@
+"""The entries that empirical Bayes learns, and how it reaches a variance of zero.
+
+A prior of no width cannot be evaluated, and a very narrow one loses every digit of its derivatives. So the search
+stays a margin away from each edge. If it ends on that margin, the margin shrinks until that gains no more evidence.
+"""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from jaxmap import constraints
+from jaxmap.constraints import Constraint, Interval, PositiveDefinite
+from jaxmap.data.batch import Batch
+from jaxmap.inference.outer import Expansion, maximise
+from jaxmap.model import Model
+from jaxmap.names import choices
+from jaxmap.objective.coordinates import Layout
+from jaxmap.objective.support import Support
+from jaxmap.solvers.answer import Answer
+from jaxmap.status import Status
+
+_FIRST_MARGIN, _SHRINK, _MOST_ROUNDS = 1e-3, 0.03, 20  # margins are shares of the start's distance from the edge
+_RIDGE = 1e-6  # added to a matrix's diagonal, as a share of it
+
+
+class Hyperparameters:
+    def __init__(self, learn: Mapping[str, Constraint | None], batch: Batch) -> None:
+        if not isinstance(learn, Mapping) or not learn:
+            raise TypeError('learn must be a dict of name to constraint or None, such as {"tau": jaxmap.positive}.')
+        for name, constraint in learn.items():
+            if name not in batch.shared:
+                raise ValueError(
+                    f"learn names {name!r}, which is not shared. Only an entry of shared= can be learned, and its value "
+                    f"there is the start. {choices(name, batch.shared)}"
+                )
+            if not isinstance(constraint, Constraint | None) or any(
+                isinstance(e, str) for e in (constraint or constraints.real).ends()
+            ):
+                raise TypeError(f"learn[{name!r}] is {constraint!r}. Use None, or a constraint with numbers for ends.")
+        starts = {name: batch.shared[name].astype(float) for name in sorted(learn)}
+        self.learn, self.layout = dict(learn), Layout.of(starts)
+        self.start, self.margin = np.hstack([value.ravel() for value in starts.values()]), _FIRST_MARGIN
+
+        support = Support(Model(lambda *_: 0, init=starts, constraints=learn), self.layout)
+        self.low, self.high = np.full((2, self.layout.size), [[-np.inf], [np.inf]])
+        self.diagonal = np.zeros(self.layout.size, bool)
+        for name, low, high, diagonal in zip(
+            starts, *map(self.layout.split, (self.low, self.high, self.diagonal)), strict=True
+        ):
+            constraint, start = learn[name], starts[name]
+            if isinstance(constraint, Interval):
+                low[...] = -np.inf if constraint.low is None else constraint.low
+                high[...] = np.inf if constraint.high is None else constraint.high
+            if isinstance(constraint, PositiveDefinite):
+                diagonal[...] = np.eye(start.shape[-1])
+            if not (np.all((low < start) & (start < high)) and support.allows(name, start, {})):
+                raise ValueError(
+                    f"shared[{name!r}] is {start}, but a start must be finite and strictly inside its constraint."
+                )
+
+    def values(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What the model sees at a point of the search, and its slope in each element."""
+        slopes = 1 + _RIDGE * self.diagonal
+        return slopes * point + self.margin**2 * self.start * self.diagonal, slopes
+
+    def entries(self, point: np.ndarray) -> dict[str, np.ndarray]:
+        return self.layout.unflatten(self.values(point)[0])
+
+    def maximise(
+        self,
+        expand: Callable[[np.ndarray], Expansion],
+        point: np.ndarray,
+        tolerance: float,
+        steps: int,
+        *,
+        settle: bool,
+    ) -> tuple[Answer, np.ndarray]:
+        """The answer, with its edges exact, and the point of the search. To `settle` is to shrink the margin."""
+        inside = {
+            n: constraints.interval(f"low {n}", f"high {n}") for n, c in self.learn.items() if isinstance(c, Interval)
+        }
+        last = -np.inf
+        for _ in range(_MOST_ROUNDS):
+            low, high = (
+                end + self.margin * np.nan_to_num(self.start - end, posinf=0, neginf=0) for end in (self.low, self.high)
+            )
+            bounds = {
+                f"{side} {n}": v
+                for side, end in [("low", low), ("high", high)]
+                for n, v in self.layout.unflatten(end).items()
+            }
+            answer, point = maximise(expand, point, self.layout, self.learn | inside, bounds, tolerance, steps)
+            narrow = answer.at_bound.any() or np.any(point[self.diagonal] < self.margin**2 * self.start[self.diagonal])
+            if not (
+                settle
+                and narrow
+                and answer.status == Status.CONVERGED
+                and answer.log_likelihood - last > 0.1 * tolerance
+            ):
+                break
+            last, self.margin = answer.log_likelihood, self.margin * _SHRINK
+        edge = np.where(answer.params <= low, self.low, np.where(answer.params >= high, self.high, answer.params))
+        return answer._replace(params=np.where(answer.at_bound, edge, self.values(answer.params)[0])), point

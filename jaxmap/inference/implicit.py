@@ -1,0 +1,166 @@
+"""The mode as a pure JAX function, differentiated by the implicit function theorem.
+
+At a mode the gradient g(z, data) is zero in every free coordinate, so dz = -inverse(H) (dg/ddata) ddata there. A
+coordinate on a bound or a kink moves with that edge. Nothing of the path is kept, however many steps it took.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxmap.engine.attempts import Attempt, find_solver, plan_attempts
+from jaxmap.engine.program import Fit, Inputs
+from jaxmap.engine.sizing import Sizes, choose_sizes
+from jaxmap.engine.starts import given_leaves
+from jaxmap.engine.workers import default_device
+from jaxmap.matrices import inverse_cholesky
+from jaxmap.model import Model
+from jaxmap.names import named_leaves
+from jaxmap.objective.coordinates import Layout, flatten
+from jaxmap.objective.derivatives import DENSE_SIZE
+from jaxmap.objective.posterior import Posterior, trace_posterior
+from jaxmap.objective.problem import Problem
+from jaxmap.objective.support import Support
+from jaxmap.objective.tracing import trace
+from jaxmap.options import Options
+from jaxmap.solvers.active_set import on_edge
+from jaxmap.solvers.linalg import dot
+from jaxmap.status import Status
+
+_HONOURED = ("solver", "tolerance", "max_steps", "init", "seed", "fixed", "jacobian")
+
+
+def mode(model: Model, data: Any, *, return_status: bool = False, **options: Any) -> Any:
+    """The mode of one problem, for use under `jit`, `vmap`, `grad` and `jvp`, in the caller's precision.
+
+    It can be differentiated with respect to any entry of `data`, values in `fixed`, and what the model closes over.
+    A failed fit gives NaN, and so do its derivatives. `return_status` adds its `Status` code.
+    """
+    dtype = np.dtype(jnp.result_type(float))
+    parsed = Options.parse({"dtype": dtype} | options)
+    for name in options.keys() - _HONOURED:
+        raise TypeError(f"mode cannot honour {name}=. It takes {', '.join(_HONOURED)}, and the caller's precision.")
+    if not isinstance(data, Mapping):
+        raise TypeError(f'data must be a dict of arrays such as {{"y": y}}, not {type(data).__name__}.')
+
+    with jax.default_matmul_precision("highest"):
+        data = {name: _widened(jnp.asarray(value)) for name, value in data.items()}
+        layout, fixed, start = _start(model, data, parsed)
+        support, solver = Support(model, layout, fixed, parsed.jacobian), find_solver(model, parsed)
+        tracer = functools.partial(trace, params=layout.example(dtype), data=data)
+        posterior = trace_posterior(model, support, getattr(solver, "update", None), tracer)
+        if posterior.numerical:
+            raise ValueError("mode needs a model that JAX can differentiate. Give the outside code a jax.custom_jvp.")
+        attempts = [
+            a._replace(dtype=dtype) for a in plan_attempts(solver, posterior, replace(parsed, dtype=np.dtype(float)))
+        ]
+        attempts = [attempt for attempt in attempts if attempt[:2] == attempts[0][:2]]
+        settings = (*attempts,), parsed.tolerance, parsed.max_steps, parsed.seed
+        params, status = _mode(posterior, {name: data[name] for name in posterior.reads}, start, settings)
+    return (params, status) if return_status else params
+
+
+def _widened(array: Array) -> Array:
+    """In the caller's precision, so that narrow integers do not overflow. Indices stay integers."""
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        return array.astype(float)
+    return array.astype(int) if jnp.issubdtype(array.dtype, jnp.integer) and array.dtype != np.uint32 else array
+
+
+def _start(model: Model, data: dict[str, Any], options: Options) -> tuple[Layout, dict[str, Any], Array]:
+    own, given = (init(data) if callable(init) else init for init in (model.init, options.init))
+    layout = Layout.of(own)
+    fixed = given_leaves("fixed", options.fixed, layout)
+    values = named_leaves(own) | given_leaves("init", given, layout) | fixed
+    return (
+        layout,
+        fixed,
+        flatten([jnp.broadcast_to(jnp.asarray(values[n], float), shape) for n, shape in layout.leaves]),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _mode(posterior: Posterior, data: dict[str, Any], start: Array, settings: Any) -> tuple[Any, Array]:
+    found, status = _solver(*settings)(*lax.stop_gradient((posterior, data, start)))
+    problem = Problem(posterior, data, start, on_cpu=False)
+    limits, held = problem.limits, on_edge(problem, found) | problem.coordinates.redundant(found)
+
+    def place(y: Array, lower: Array, upper: Array) -> Array:
+        if not problem.has_edges:
+            return y
+        kink = jnp.where((found == limits.centre) & (limits.weight > 0), limits.centre, found)
+        return jnp.where(
+            found <= problem.lower, lower, jnp.where(found >= problem.upper, upper, jnp.where(held, kink, y))
+        )
+
+    def residual(y: Array) -> Array:
+        return jnp.where(held, y - found, jax.grad(lambda y: problem.value(place(y, problem.lower, problem.upper)))(y))
+
+    y = lax.custom_root(residual, found, lambda _, y: y, _solve_definite)
+    factor = jnp.where(status == Status.CONVERGED, 1, jnp.nan)
+    return jax.tree.map(lambda leaf: factor * leaf, problem.params(place(y, limits.lower, limits.upper))), status
+
+
+def _solve_definite(times: Callable[[Array], Array], target: Array) -> Array:
+    if target.size > DENSE_SIZE:
+        return jax.scipy.sparse.linalg.cg(times, target, tol=jnp.finfo(target.dtype).eps ** 0.6)[0]
+    root = inverse_cholesky(jax.vmap(times)(jnp.eye(target.size, dtype=target.dtype)))
+    return dot(root.T, dot(root, target))
+
+
+def _solver(attempts: tuple[Attempt, ...], tolerance: float, max_steps: int | None, seed: int) -> Any:
+    """A function of one problem that gives its box coordinates and status. Under `vmap` it runs in refilled lanes."""
+    options, device = Options(tolerance=tolerance, max_steps=max_steps, seed=seed), default_device()
+
+    def run(posterior: Posterior, shared: Any, own: Any, starts: Array, sizes: Sizes) -> tuple[Array, Array]:
+        count, size = len(starts), posterior.coordinates.size
+        program = Fit(attempts[0].search, attempts[0].finish, False, sizes)
+        common = attempts[0].common(posterior, shared, options, np.zeros(size))
+        search_steps = jnp.array([attempt.search_steps for attempt in attempts], jnp.int32)
+
+        def attempt(carry: Any) -> Any:
+            index, points, status, spent, failing = carry
+            ids, todo = jnp.nonzero(failing, size=count - count % -sizes.lanes)[0], failing.sum(dtype=jnp.int32)
+            left = attempts[0].max_steps(options) - spent * bool(max_steps)
+            inputs = jax.tree.map(lambda a: a[ids], Inputs(own, starts, left))
+            given = common._replace(search_steps=search_steps[index])
+            endings = program.endings(given, inputs, todo)
+            answers = program.answers(given, inputs, endings, todo)
+            ids = jnp.where(jnp.arange(len(ids)) < todo, ids, count)
+            points, status = points.at[ids].set(endings.x, mode="drop"), status.at[ids].set(answers.status, mode="drop")
+            spent = spent.at[ids].add(answers.steps, mode="drop")
+            failing = (status != Status.CONVERGED) & (status != Status.NON_FINITE) & (spent < (max_steps or np.inf))
+            return index + 1, points, status, spent, failing
+
+        blank = jnp.zeros((count, size), starts.dtype), jnp.zeros(count, jnp.int8), jnp.zeros(count, jnp.int32)
+        carry = lax.while_loop(
+            lambda c: (c[0] < len(attempts)) & c[-1].any(), attempt, (0, *blank, jnp.ones(count, bool))
+        )
+        return carry[1], carry[2]
+
+    def solve_one(posterior: Posterior, data: dict[str, Any], start: Array) -> tuple[Array, Array]:
+        points, status = run(posterior, data, {}, start[None], choose_sizes([], start.size, 0, None, device))
+        return points[0], status[0]
+
+    def solve_batch(count: int, batched: Any, posterior: Posterior, data: dict[str, Any], start: Array) -> Any:
+        if any(jax.tree.leaves(batched[0])):  # the model closes over a mapped value
+            axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
+            return jax.vmap(solve_one, axes)(posterior, data, start), (True, True)
+        own = {name: value for name, value in data.items() if batched[1][name]}
+        starts = jnp.broadcast_to(start, (count, start.shape[-1]))
+        sizes = choose_sizes(
+            posterior.functions, start.shape[-1], sum(a.size for a in own.values()) // count, count, device
+        )
+        most = 2 ** (count - 1).bit_length()
+        sizes = replace(sizes, lanes=min(sizes.lanes, most), hessian_lanes=min(sizes.hessian_lanes, most))
+        return run(posterior, {name: data[name] for name in data.keys() - own.keys()}, own, starts, sizes), (True, True)
+
+    solve = jax.custom_batching.custom_vmap(solve_one)
+    solve.def_vmap(solve_batch)
+    return solve

@@ -1,0 +1,82 @@
+"""Numerical derivatives, for a model that JAX cannot differentiate.
+
+Each coordinate has its own step, found from the objective so that it suits the units. Stencils are of fourth order,
+and shift to stay inside the bounds.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+Function = Callable[[Array], Array]
+_OFFSETS = np.array([-2, -1, 0, 1, 2])
+# Times five values a step apart, these give the first three derivatives at the middle one.
+_FIRST, _SECOND = np.array([1, -8, 0, 8, -1]) / 12, np.array([-1, 16, -30, 16, -1]) / 12
+_THIRD = np.array([-1, 2, 0, -2, 1]) / 2
+
+
+def differenced(function: Function, objective: Function, lower: Array, upper: Array) -> Function:
+    """`function`, with two orders of derivative that JAX can use. `objective` is a log density, and sets the steps."""
+
+    def around(f: Function, x: Array, steps: Array) -> tuple[Array, Array]:
+        """Five values along each coordinate, on the last axis, and the shift of their middle from x."""
+        shifts = jnp.clip(x, lower + 2 * steps, upper - 2 * steps) - x
+        moves = (shifts[:, None] + steps[:, None] * _OFFSETS.astype(x.dtype))[..., None] * jnp.eye(x.size)[:, None]
+        values = lax.map(f, jnp.clip(x + moves.reshape(-1, x.size), lower, upper))
+        return jnp.moveaxis(values.reshape(x.size, 5, *values.shape[1:]), (0, 1), (-2, -1)), shifts
+
+    def choose_steps(x: Array) -> Array:
+        """Steps over which the objective bends well above its rounding, yet is close to a parabola."""
+        eps = jnp.finfo(x.dtype).eps
+        shortest, longest = eps**0.5 * jnp.abs(x) + jnp.finfo(x.dtype).tiny ** 0.25, (upper - lower) / 8
+
+        def refine(carry: Any) -> Any:
+            steps, ceiling, rounds, _ = carry
+            values = around(objective, x, steps)[0]
+            size = jnp.abs(values[:, 2])
+            wanted = jnp.clip(eps**0.4 * size, eps**0.35, 1e-2)
+            near, far = (values[:, 2 - k] - 2 * values[:, 2] + values[:, 2 + k] for k in (1, 2))
+            rough = ~(jnp.abs(far - 4 * near) + jnp.abs(values @ _THIRD) <= 0.03 * jnp.abs(near) + 1e3 * eps * size)
+            ceiling = jnp.where(rough, steps / 8, ceiling)
+            factor = jnp.clip(jnp.sqrt(wanted / jnp.abs(near)), 1e-4, 1e2)
+            better = jnp.maximum(jnp.minimum(steps * jnp.nan_to_num(factor, nan=1e-2), ceiling), shortest)
+            return better, ceiling, rounds + 1, jnp.all((better < 3 * steps) & (steps < 3 * better))
+
+        first = jnp.minimum(1e-3 * jnp.where(x == 0, 1, jnp.abs(x)), longest)
+        steps = lax.while_loop(lambda carry: ~carry[3] & (carry[2] < 50), refine, (first, longest, 0, False))[0]
+        return (x + steps) - x
+
+    def axial(x: Array, steps: Array) -> tuple[Array, Array, Array]:
+        values, shifts = around(function, x, steps)
+        first, second, third = (values @ weights.astype(x.dtype) for weights in (_FIRST, _SECOND, _THIRD))
+        back = -shifts / steps
+        return (first + back * (second + back * third / 2)) / steps, (second + back * third) / steps**2, shifts
+
+    def hessian(x: Array) -> Array:
+        steps = choose_steps(x)
+        _, diagonal, shifts = axial(x, steps)
+        rows, columns = np.triu_indices(x.size, 1)
+        corners = np.array([[1, 1], [-1, -1], [1, -1], [-1, 1]])
+        corners, weights = np.concatenate([corners, 2 * corners]), np.array([16, 16, -16, -16, -1, -1, 1, 1]) / 48
+
+        def mixed(pair: Array) -> Array:
+            def at(corner: Array) -> Array:
+                return function(jnp.clip(x.at[pair].add(shifts[pair] + corner * steps[pair]), lower, upper))
+
+            return lax.map(at, corners.astype(x.dtype)) @ weights.astype(x.dtype) / steps[pair].prod()
+
+        above = jnp.zeros((x.size, x.size), x.dtype).at[rows, columns].set(lax.map(mixed, np.c_[rows, columns]))
+        return above + above.T + jnp.diag(diagonal)
+
+    @jax.custom_jvp
+    def slopes(x: Array) -> Array:
+        return axial(x, choose_steps(x))[0]
+
+    value = jax.custom_jvp(lambda x: function(x))
+    value.defjvp(lambda x, dx: (value(x[0]), slopes(x[0]) @ dx[0]))
+    slopes.defjvp(lambda x, dx: (slopes(x[0]), hessian(x[0]) @ dx[0]))
+    return value

@@ -1,0 +1,80 @@
+"""Tempered Markov chain Monte Carlo, which crosses the valleys between modes."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmap.objective.problem import Problem
+from jaxmap.solvers.base import Goal, Solver, natural_units
+from jaxmap.solvers.linalg import choose
+
+
+class State(NamedTuple):
+    x: Array  # the best point so far
+    value: Array
+    points: Array  # a row for each chain, the coldest first
+    values: Array
+    strides: Array
+    units: Array
+    steps: Array
+    done: Array
+
+
+@dataclass(frozen=True)
+class Anneal(Solver):
+    """Metropolis chains sample posterior^(1/T) at temperatures from 1 to `hottest`, and neighbours swap points.
+
+    Each chain adapts its stride to accept a third of its moves. Over the last quarter of the `sweeps` the whole
+    ladder cools a hundredfold, so that the best point seen lies near the top of its mode.
+    """
+
+    sweeps: int = 2000
+    chains: int = 8
+    hottest: float = 1e4
+
+    def __post_init__(self) -> None:
+        if self.sweeps < 1 or self.chains < 2 or not 1 < self.hottest < np.inf:
+            raise ValueError(f"{self} needs sweeps >= 1, chains >= 2 and a finite hottest > 1.")
+
+    def budget(self, max_steps: int | None) -> int:
+        return self.sweeps if max_steps is None else min(self.sweeps, max_steps * 9 // 10)
+
+    def init(self, problem: Problem, z: Array) -> State:
+        u = problem.unconstrain(z)
+        value, ladder = problem.unconstrained_value(u), self._ladder(u)
+        points, values = jnp.tile(u, (self.chains, 1)), jnp.full_like(ladder, value)
+        units = natural_units(problem, u)
+        return State(u, value, points, values, jnp.sqrt(ladder), units, jnp.int32(0), ~jnp.isfinite(value))
+
+    def _ladder(self, like: Array) -> Array:
+        return jnp.asarray(np.geomspace(1, self.hottest, self.chains), like.dtype)
+
+    def step(self, problem: Problem, state: State, goal: Goal) -> State:
+        size, dtype = state.x.size, state.x.dtype
+        key = jax.random.fold_in(jax.random.key(goal.seed), state.steps)
+        draws = jax.random.uniform(key, (self.chains, size + 3), dtype, 1e-7, 1 - 1e-7)
+        temperatures = self._ladder(state.x) * 0.01 ** jnp.maximum(0, 4 * state.steps / goal.max_steps - 3).astype(
+            dtype
+        )
+
+        # Strides vary thirtyfold either way, which serves both exploring a mode and jumping to another.
+        strides = state.strides * 30 ** (2 * draws[:, -1] - 1)
+        trials = state.points + strides[:, None] * state.units * jax.scipy.special.ndtri(draws[:, :size])
+        values = problem.derivatives.evaluate(jax.vmap(problem.unconstrained_value), trials)
+        accepted = jnp.isfinite(values) & (values - state.values < -temperatures * jnp.log(draws[:, -2]))
+        points, values = jnp.where(accepted[:, None], trials, state.points), jnp.where(accepted, values, state.values)
+        strides = state.strides * jnp.where(accepted, 1.1, 1.1**-0.5).astype(dtype)
+
+        own = jnp.arange(self.chains)
+        partner = jnp.clip(own + jnp.where((own + state.steps) % 2 == 0, 1, -1), 0, self.chains - 1)
+        gain = (values - values[partner]) * (1 / temperatures - 1 / temperatures[partner])
+        order = jnp.where(jnp.log(draws[jnp.minimum(own, partner), -3]) < gain, partner, own)
+
+        best = jnp.argmin(values)
+        x, value = choose(values[best] < state.value, (points[best], values[best]), state[:2])
+        steps = state.steps + 1
+        return State(x, value, points[order], values[order], strides, state.units, steps, steps >= goal.max_steps)

@@ -1,0 +1,47 @@
+"""`jax.scipy.optimize.minimize`, restarted for as long as that gains anything."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.optimize import minimize
+
+from jaxmap.objective.problem import Problem
+from jaxmap.solvers.base import Goal, Solver, natural_units
+from jaxmap.solvers.linalg import choose
+
+
+class State(NamedTuple):
+    x: Array
+    value: Array
+    shrink: Array  # of the first trial step, after a run that gained nothing
+    steps: Array
+    done: Array
+
+
+@dataclass(frozen=True)
+class JaxScipyBFGS(Solver):
+    """One `step` is a whole run of its BFGS, which often gives up early when its line search fails."""
+
+    dense = True
+
+    def init(self, problem: Problem, z: Array) -> State:
+        u = problem.unconstrain(z)
+        value = problem.unconstrained_value(u)
+        return State(u, value, jnp.ones_like(value), jnp.int32(0), ~jnp.isfinite(value))
+
+    def step(self, problem: Problem, state: State, goal: Goal) -> State:
+        units = state.shrink * natural_units(problem, state.x)
+        options = {"gtol": 0.1 * goal.tolerance * state.shrink, "maxiter": goal.max_steps - state.steps}
+        origin = jnp.zeros_like(state.x)
+        run = minimize(
+            lambda v: problem.unconstrained_value(state.x + units * v), origin, method="BFGS", options=options
+        )
+        found = state.x + units * run.x
+        value = problem.unconstrained_value(found)
+        shrink = jnp.where(value < state.value - goal.tolerance**2, 1, 0.1 * state.shrink)
+        steps = state.steps + jnp.maximum(run.nit, 1).astype(jnp.int32)
+        done = (run.success & (value <= state.value)) | (shrink < 5e-3) | (steps >= goal.max_steps)
+        x, value = choose(value < state.value, (found, value), state[:2])
+        return State(x, value, shrink, steps, done)

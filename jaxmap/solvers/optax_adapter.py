@@ -1,0 +1,127 @@
+"""Any optax optimiser as a search, and L-BFGS and conjugate gradients built from optax's pieces."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from jaxmap.objective.coordinates import flatten
+from jaxmap.objective.posterior import Posterior
+from jaxmap.objective.problem import Problem
+from jaxmap.objective.tracing import digest, trace
+from jaxmap.solvers.base import Goal, Solver, natural_units
+from jaxmap.solvers.linalg import choose
+
+
+class State(NamedTuple):
+    x: Array  # the best point so far
+    value: Array
+    current: Array  # in the optimiser's units
+    units: Array
+    inner: Any
+    mark: Array  # the value at the last gain that counted
+    idle: Array  # steps since then
+    steps: Array
+    done: Array
+
+
+@dataclass(frozen=True)
+class _Descent(Solver):
+    """Runs an optimiser on a pytree like `init`, in unconstrained coordinates, until it gains nothing for a while."""
+
+    patience: ClassVar[int] = 3
+
+    def optimiser(self) -> optax.GradientTransformationExtraArgs:
+        raise NotImplementedError
+
+    def units(self, problem: Problem, u: Array) -> Array:
+        return natural_units(problem, u)
+
+    def init(self, problem: Problem, z: Array) -> State:
+        u = problem.unconstrain(z)
+        units, worst = self.units(problem, u), jnp.array(jnp.inf, u.dtype)
+        inner = self.optimiser().init(problem.coordinates.as_tree(u / units))
+        return State(u, worst, u / units, units, inner, worst, jnp.int32(0), jnp.int32(0), jnp.array(False))
+
+    def step(self, problem: Problem, state: State, goal: Goal) -> State:
+        def objective(tree: Any) -> Array:
+            return problem.unconstrained_value(flatten(tree) * state.units)
+
+        tree = problem.coordinates.as_tree(state.current)
+        value, gradient = self.evaluate(objective, tree, state.inner)
+        moves, inner = self.optimiser().update(
+            gradient, state.inner, tree, value=value, grad=gradient, value_fn=objective
+        )
+        inner = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), inner, state.inner)
+        current = state.current + flatten(moves).astype(value.dtype)
+
+        x, best = choose(value < state.value, (state.current * state.units, value), state[:2])
+        mark, idle = choose(best < state.mark - goal.tolerance**2, (best, 0), (state.mark, state.idle + 1))
+        done = (idle >= self.patience) | ~jnp.isfinite(current.sum()) | (state.steps + 1 >= goal.max_steps)
+        return State(x, best, current, state.units, inner, mark, idle, state.steps + 1, done)
+
+    def evaluate(self, objective: Any, tree: Any, inner: Any) -> tuple[Array, Any]:
+        """The line search has already been at this point."""
+        return optax.value_and_grad_from_state(objective)(tree, state=inner)
+
+
+@dataclass(frozen=True)
+class Optax(_Descent):
+    """What `solver=optax.adam(0.1)` becomes. The optimiser sees the parameters in their own units."""
+
+    transformation: Any = field(compare=False)
+    key: Hashable = field(default=None, repr=False)
+    patience = 200  # long enough to sit out a warm-up or a swing of momentum
+
+    def for_posterior(self, posterior: Posterior, dtype: Any) -> "Optax":
+        """Optimisers are new closures each time they are made, so they are known by the update that they compute."""
+
+        def update(u: Array, _: Any) -> Any:
+            tree, optimiser = posterior.coordinates.as_tree(u), self.optimiser()
+            extras = {"value": u.sum(), "grad": tree, "value_fn": lambda tree: flatten(tree).sum()}
+            return jax.tree.leaves(optimiser.update(tree, optimiser.init(tree), tree, **extras))
+
+        traced = trace(update, jax.ShapeDtypeStruct((posterior.coordinates.size,), dtype), {})
+        return replace(self, key=(traced.graph.key, tuple(map(digest, traced.constants))))
+
+    def optimiser(self) -> optax.GradientTransformationExtraArgs:
+        return optax.with_extra_args_support(self.transformation)
+
+    def units(self, problem: Problem, u: Array) -> Array:
+        return jnp.ones_like(u)
+
+    def evaluate(self, objective: Any, tree: Any, inner: Any) -> tuple[Array, Any]:
+        return jax.value_and_grad(objective)(tree)
+
+
+@dataclass(frozen=True)
+class LBFGS(_Descent):
+    """`optax.lbfgs`, which keeps the last `memory` steps in place of a matrix."""
+
+    memory: int = 10
+
+    def optimiser(self) -> optax.GradientTransformationExtraArgs:
+        return optax.lbfgs(memory_size=self.memory)
+
+
+@dataclass(frozen=True)
+class ConjugateGradient(_Descent):
+    """Polak and Ribiere's directions, d = -g + max(0, g'(g - g0) / g0'g0) d0, with a strong Wolfe line search."""
+
+    def optimiser(self) -> optax.GradientTransformationExtraArgs:
+        def begin(tree: Any) -> tuple[Array, Array]:
+            return jnp.zeros_like(flatten(tree)), jnp.zeros_like(flatten(tree))
+
+        def turn(gradient: Any, last: tuple[Array, Array], params: Any = None) -> tuple[Any, tuple[Array, Array]]:
+            (g, unravel), (g0, d0) = ravel_pytree(gradient), last
+            d = jnp.where(g0 @ g0 > 0, jnp.maximum(0, g @ (g - g0) / (g0 @ g0)), 0) * d0 - g
+            d = jnp.where(d @ g < 0, d, -g)
+            return unravel(d), (g, d)
+
+        search = optax.scale_by_zoom_linesearch(30, curv_rtol=0.2, initial_guess_strategy="one")
+        return optax.chain(optax.GradientTransformation(begin, turn), search)
