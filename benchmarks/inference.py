@@ -1,5 +1,7 @@
 """Empirical Bayes, and gradients through the mode. All data are simulated."""
 
+import time
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,20 +22,28 @@ def empirical_bayes(seed, count=20_000, rows=8):
     model = jaxmap.Model(line, jaxmap.priors.Normal("mu", "tau"), init=0.0)
     shared = {"mu": 0.0, "slope": 0.0, "sigma": 1.0, "tau": 1.0}
     learn = {"mu": None, "slope": None, "sigma": jaxmap.positive, "tau": jaxmap.positive}
-    found = {}
+    ours, result = learning("linear", model, table, learn, shared)
+    start = time.perf_counter()
+    mixed = MixedLM(table["y"], np.c_[np.ones_like(x), x], group).fit(reml=False)
+    show("statsmodels' MixedLM", 1 / (time.perf_counter() - start), None, ours)
+    print(f"  log evidence {result.log_evidence:.4f} by jaxmap, {mixed.llf:.4f} by MixedLM")
 
-    def learned():
-        found["jaxmap"] = jaxmap.empirical_bayes(model, table, by="group", learn=learn, shared=shared).log_evidence
+    risk = jaxmap.likelihoods.Bernoulli(lambda u, data: jax.nn.sigmoid(u + data["slope"] * data["x"]))
+    learn.pop("sigma")
+    learning("logistic", jaxmap.Model(risk, model.log_prior, init=0.0), table | {"y": table["y"] > 2}, learn, shared)
 
-    def mixed():
-        found["MixedLM"] = MixedLM(table["y"], np.c_[np.ones_like(x), x], group).fit(reml=False).llf
 
-    print(f"empirical Bayes: {count:,} groups, first call {seconds(learned, 1):.1f} s")
-    ours = 1 / seconds(learned)
+def learning(name, model, table, learn, shared):
+    def run():
+        return jaxmap.empirical_bayes(model, table, by="group", learn=learn, shared=shared)
+
+    cold, warm, result = seconds(run, 1), seconds(run), run()
     plain = seconds(lambda: jaxmap.fit_groups(model, table, by="group", shared=shared), 4)
-    print(f"  {1 / ours:.2f} s, the cost of {1 / ours / plain:.1f} plain fits of the batch")
-    show("statsmodels' MixedLM", 1 / seconds(mixed, 1), None, ours)
-    print("  log evidence:", ", ".join(f"{value:.4f} by {name}" for name, value in found.items()))
+    print(
+        f"empirical Bayes, {name}: {len(result.fit.groups):,} groups, nodes={result.quadrature}, {result.status.name}"
+    )
+    print(f"  first call {cold:.1f} s, then {warm:.2f} s: the cost of {warm / plain:.1f} plain fits of the batch")
+    return 1 / warm, result
 
 
 def gradients(seed, count=8192):
@@ -46,8 +56,8 @@ def gradients(seed, count=8192):
         return jaxmap.mode(model, data)
 
     def by_optimistix(data):
-        solver = optimistix.BFGS(1e-4, 1e-4)
-        return optimistix.minimise(model.negative_log_posterior, solver, work.prior_mean, data, throw=False).value
+        solver, objective = optimistix.BFGS(1e-4, 1e-4), model.negative_log_posterior
+        return optimistix.minimise(objective, solver, work.prior_mean, data, max_steps=1000, throw=False).value
 
     def timed(transform, solve, tile=None):
         def loss(scale, y):
@@ -66,4 +76,4 @@ def gradients(seed, count=8192):
     for label, tile in (("one vmap", None), ("tiles of 32", 32)):
         theirs, other = timed(jax.grad, by_optimistix, tile)
         show(f"grad of Optimistix's BFGS, {label}", theirs, None, ours)
-    print(f"  the gradients differ by {np.abs(other / slope - 1).max():.0e}")
+    print(f"  the gradient is {slope.round(5)} by jaxmap, and {other.round(5)} by Optimistix, whose failures count")

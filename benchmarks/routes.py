@@ -1,4 +1,4 @@
-"""The other routes to a mode: each solver, closed-form ridge, EM, and one very large problem. All data are simulated."""
+"""Each solver, closed-form ridge, EM, and one very large problem. All data are simulated."""
 
 import jax
 import jax.numpy as jnp
@@ -37,9 +37,7 @@ def ridge(seed, count=1_000_000):
     def by_sklearn():
         return Ridge(0.25, fit_intercept=False).fit(design, y.T).coef_
 
-    print(
-        f"ridge: {count:,} problems of 30 rows and 8 weights; they differ by {np.abs(closed_form()[0] - by_sklearn()).max():.0e}"
-    )
+    print(f"ridge: {count:,}, 30 by 8; differing by {np.abs(closed_form()[0] - by_sklearn()).max():.0e}")
     ours = count / seconds(closed_form, 5)
     show("jaxmap, with errors and log densities", ours)
     show("scikit-learn's multi-output Ridge", count / seconds(by_sklearn, 5), None, ours)
@@ -50,9 +48,7 @@ def mixtures(seed, count=1000, rows=300):
     second = rng.uniform(size=(count, rows)) < rng.uniform(0.3, 0.7, (count, 1))
     y = rng.normal(second * rng.uniform(3, 5, (count, 1)), np.where(second, rng.uniform(0.6, 1.4, (count, 1)), 1))
     model = jaxmap.mixtures.GaussianMixture(2, prior_strength=0)
-    print(
-        f"mixtures: {count:,} of two components, {rows} points each; right means within 0.01 of the highest log likelihood"
-    )
+    print(f"mixtures: {count:,} of 2 components, {rows} points each; right is within 0.01 of the top log likelihood")
     result = jaxmap.fit_batch(model, {"y": y})
     ours = count / seconds(lambda: jaxmap.fit_batch(model, {"y": y}))
     show("jaxmap", ours, result.converged.mean())

@@ -11,6 +11,9 @@ from scipy import optimize, stats
 
 import jaxmap
 from jaxmap import Model, Status, empirical_bayes, fit, fit_batch, likelihoods, positive, priors
+from jaxmap.data.batch import lone_batch
+from jaxmap.engine.job import Job
+from jaxmap.options import Options
 
 POOLED = Model(likelihoods.Normal(lambda u, d: u, scale="sigma"), priors.Normal("mu", "tau"), init=0.0)
 START = {"mu": 0.0, "tau": 1.0, "sigma": 1.0}
@@ -61,8 +64,24 @@ def test_quadrature_removes_the_bias_of_laplaces_method():
     model = Model(likelihoods.Binomial(lambda p, d: p, trials=8), priors.Beta("a", "b"), init=0.5)
     exact = optimize.minimize(lambda x: -stats.betabinom(8, *x).logpmf(k).sum(), [2, 5], method="Nelder-Mead")
     result = empirical_bayes(model, {"y": k}, learn={"a": positive, "b": positive}, shared={"a": 1, "b": 1})
-    assert "quadrature with 15 nodes" in result.summary()
+    assert "quadrature with 11 nodes" in result.summary()
     assert_allclose(list(result.hyperparameters.values()), exact.x, rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("term", "quadratic"),
+    [
+        (lambda p, d: jax_stats.norm.logpdf(d["x"] @ p, p[0], jnp.exp(d["x"][0, 0])), True),
+        (lambda p, d: jax_stats.multivariate_normal.logpdf(p, jnp.zeros(2), d["x"]), True),
+        (lambda p, d: (p[0] * p[1]) ** 2, False),
+        (lambda p, d: jnp.where(p > 0, p**2, 0), False),
+        (lambda p, d: p[0] / p[1], False),
+        (lambda p, d: d["x"][p.astype(int), 0], False),
+    ],
+)
+def test_only_a_gaussian_posterior_is_taken_for_one(term, quadratic):
+    job = Job(Model(term, init=np.ones(2)), lone_batch({"x": np.eye(2)}), Options.parse({}))
+    assert job.fitters[0].posterior.quadratic == quadratic
 
 
 def test_a_failed_problem_is_reported():

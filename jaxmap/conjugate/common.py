@@ -23,7 +23,7 @@ def numbers(name: str, value: Any) -> np.ndarray:
 
 
 def argument(name: str, value: Any, shape: tuple[int, ...], rule: str = "positive") -> np.ndarray:
-    """A value that broadcasts to `shape`. A bad number raises. In an array it becomes NaN, and fails its own problem."""
+    """A value that broadcasts to `shape`. A bad number raises. In an array it is NaN, and fails its problem."""
     array = numbers(name, value)
     allowed = {
         "finite": np.isfinite(array),

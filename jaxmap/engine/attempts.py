@@ -78,7 +78,7 @@ def plan_attempts(solver: Solver | None, posterior: Posterior, options: Options)
         with precision(options.dtype):
             solver = solver.for_posterior(posterior, options.dtype)
         attempts = [Attempt(solver, finish, solver.budget(options.max_steps))]
-    elif posterior.coordinates.kinked or posterior.numerical or not finish.dense:
+    elif posterior.coordinates.kinked or posterior.quadratic or posterior.numerical or not finish.dense:
         attempts = [Attempt(None, finish, 0)]
     else:
         # A quick search settles most problems. Newton's method from the start is surer, and diagnoses better.

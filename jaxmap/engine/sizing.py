@@ -29,6 +29,10 @@ def choose_sizes(functions: Sequence[Traced], size: int, own_elements: int, coun
     if count is None:
         return Sizes(1, 1, 1, on_cpu)
     steps = [equation for function in functions for equation in equations(function.graph.jaxpr)]
+    if any(equation.primitive.name == "pure_callback" for equation in steps):
+        return Sizes(
+            1, 1, 16, on_cpu
+        )  # outside code runs one problem at a time, so an idle lane would cost a real call
     widest = max([size] + [_moving_elements(function) for function in functions])
     stored = own_elements + 4 * size**2 + 16
     if not on_cpu:

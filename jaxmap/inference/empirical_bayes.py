@@ -22,7 +22,7 @@ from jaxmap.options import Options
 from jaxmap.result import Result
 from jaxmap.status import Status
 
-_NODES = {1: 15, 2: 7}  # for each parameter, by how many there are
+_NODES = {1: 11, 2: 7}  # for each parameter, by how many there are
 _MOST_NODES = 10_000
 _SAMPLE = 1000  # problems enough for a rough first maximum
 _MOST_STEPS = 200
@@ -46,7 +46,11 @@ class EmpiricalBayesResult:
         return self.status == Status.CONVERGED
 
     def summary(self) -> str:
-        method = "Laplace's method" if self.quadrature == 1 else f"adaptive quadrature with {self.quadrature} nodes"
+        method = (
+            "Laplace's method (quadrature=1)"
+            if self.quadrature == 1
+            else f"adaptive quadrature with {self.quadrature} nodes"
+        )
         lines = [f"{self.status.name}, with log evidence {self.log_evidence:.9g} by {method}.", ""]
         columns = (
             np.hstack([np.ravel(tree[n]) for n in sorted(tree)])
@@ -90,8 +94,8 @@ def empirical_bayes(
         learn: name to constraint or `None`. The entries may enter the prior or the likelihood, which must be
             normalised in them.
         by: with it, `data` is a table as for `fit_groups`. Without it, `data` is as for `fit_batch`.
-        quadrature: Gauss-Hermite nodes for each parameter. The default is 15 for one parameter, 7 for two, and
-            otherwise 1, which is Laplace's method.
+        quadrature: Gauss-Hermite nodes for each parameter. The default is 11 for one parameter, 7 for two, and
+            otherwise 1, which is Laplace's method. A linear-Gaussian model gets 1, which is exact for it.
         options: those of `fit_batch`, for the fits of the problems. `tolerance` holds for the hyperparameters too.
     """
     parsed = Options.parse(options)
@@ -135,7 +139,9 @@ class _TotalEvidence:
 
     def __init__(self, job: Job, space: Hyperparameters, nodes: int | None) -> None:
         coordinates = job.support.coordinates()
-        self.job, self.space, self.nodes = job, space, _NODES.get(coordinates.size, 1) if nodes is None else nodes
+        gaussian = all(fitter.posterior.quadratic for fitter in job.fitters)
+        self.job, self.space = job, space
+        self.nodes = nodes if nodes is not None else 1 if gaussian else _NODES.get(coordinates.size, 1)
         if (
             not isinstance(self.nodes, int | np.integer)
             or self.nodes < 1
@@ -172,12 +178,15 @@ class _TotalEvidence:
         def add(fitter: Fitter, ids: Ids) -> None:
             failed = self.failures[as_index(ids)] != Status.CONVERGED
             ids = np.asarray(ids)[~failed] if failed.any() else ids
-            if len(ids):
-                answer = fitter.refit(ids, self.modes[as_index(ids)], job.device)
+            if not len(ids):
+                return
+            modes, good = self.modes[as_index(ids)], np.ones(len(ids), bool)
+            if not fitter.posterior.quadratic:  # or else the evidence's own Newton step is the whole fit
+                answer = fitter.refit(ids, modes, job.device)
                 good = answer.status == Status.CONVERGED
-                self.modes[as_index(ids)] = np.where(good[:, None], answer.params, self.modes[as_index(ids)])
-                terms = self.evaluate(fitter, ids, answer.params, values)
-                sums.append((ids[0], [term.sum(0) * (1 if good.all() else np.nan) for term in terms]))
+                modes = self.modes[as_index(ids)] = np.where(good[:, None], answer.params, modes)
+            terms = self.evaluate(fitter, ids, modes, values)
+            sums.append((ids[0], [term.sum(0) * (1 if good.all() else np.nan) for term in terms]))
 
         with np.errstate(all="ignore"):
             job.for_each_chunk(np.errstate(all="ignore")(add), False, stride)

@@ -81,8 +81,9 @@ class Evidence:
             mode = problem.unconstrain(problem.first_point())
             root = _root(problem, mode)[0]
             inverse = jnp.sum(root[:, None] * root[..., None], 0) if mode.size <= 16 else root.T @ root
+            mode = mode - dot(inverse, jax.grad(problem.unconstrained_value)(mode))
             if not self.learned:
-                return log_evidence(problem, mode, inverse, self.nodes, 1)
+                return log_evidence(problem, mode, inverse, self.nodes, 0)
 
             def first_order(values: Array) -> tuple[Array, tuple[Array, Array]]:
                 value, slope = jax.value_and_grad(lambda v: log_evidence(problem_at(v), mode, inverse, self.nodes, 2))(

@@ -19,11 +19,9 @@ from jaxmap.engine.program import Fit, Inputs
 from jaxmap.engine.sizing import Sizes, choose_sizes
 from jaxmap.engine.starts import given_leaves
 from jaxmap.engine.workers import default_device
-from jaxmap.matrices import inverse_cholesky
 from jaxmap.model import Model
 from jaxmap.names import named_leaves
 from jaxmap.objective.coordinates import Layout, flatten
-from jaxmap.objective.derivatives import DENSE_SIZE
 from jaxmap.objective.posterior import Posterior, trace_posterior
 from jaxmap.objective.problem import Problem
 from jaxmap.objective.support import Support
@@ -87,7 +85,7 @@ def _start(model: Model, data: dict[str, Any], options: Options) -> tuple[Layout
 
 @functools.partial(jax.jit, static_argnums=3)
 def _mode(posterior: Posterior, data: dict[str, Any], start: Array, settings: Any) -> tuple[Any, Array]:
-    found, status = _solver(*settings)(*lax.stop_gradient((posterior, data, start)))
+    (found, whitener), status = _solver(*settings)(*lax.stop_gradient((posterior, data, start)))
     problem = Problem(posterior, data, start, on_cpu=False)
     limits, held = problem.limits, on_edge(problem, found) | problem.coordinates.redundant(found)
 
@@ -102,23 +100,31 @@ def _mode(posterior: Posterior, data: dict[str, Any], start: Array, settings: An
     def residual(y: Array) -> Array:
         return jnp.where(held, y - found, jax.grad(lambda y: problem.value(place(y, problem.lower, problem.upper)))(y))
 
-    y = lax.custom_root(residual, found, lambda _, y: y, _solve_definite)
+    y = lax.custom_root(residual, found, lambda _, y: y, _linear_solver(problem, whitener, held))
     factor = jnp.where(status == Status.CONVERGED, 1, jnp.nan)
     return jax.tree.map(lambda leaf: factor * leaf, problem.params(place(y, limits.lower, limits.upper))), status
 
 
-def _solve_definite(times: Callable[[Array], Array], target: Array) -> Array:
-    if target.size > DENSE_SIZE:
-        return jax.scipy.sparse.linalg.cg(times, target, tol=jnp.finfo(target.dtype).eps ** 0.6)[0]
-    root = inverse_cholesky(jax.vmap(times)(jnp.eye(target.size, dtype=target.dtype)))
-    return dot(root.T, dot(root, target))
+def _linear_solver(problem: Problem, whitener: Any, held: Array) -> Callable[[Callable[[Array], Array], Array], Array]:
+    """Solves with the Hessian. The verdict's factor is within the tolerance of it, and one refinement squares that."""
+
+    def rough(target: Array) -> Array:
+        return jnp.where(held, target, dot(whitener, dot(whitener.T, jnp.where(held, 0, target))))
+
+    def refined(times: Callable[[Array], Array], target: Array) -> Array:
+        return (first := rough(target)) + rough(target - times(first))
+
+    if whitener is None or problem.posterior.misfit:  # estimated noise adds a term that the factor lacks
+        tolerance, start = float(jnp.finfo(problem.start.dtype).eps) ** 0.6, None if whitener is None else rough
+        return lambda times, target: jax.scipy.sparse.linalg.cg(times, target, tol=tolerance, M=start)[0]
+    return lambda times, target: lax.custom_linear_solve(times, target, refined, symmetric=True)
 
 
 def _solver(attempts: tuple[Attempt, ...], tolerance: float, max_steps: int | None, seed: int) -> Any:
-    """A function of one problem that gives its box coordinates and status. Under `vmap` it runs in refilled lanes."""
+    """A function of one problem that gives its point and whitener, and its status. Under `vmap` it runs in lanes."""
     options, device = Options(tolerance=tolerance, max_steps=max_steps, seed=seed), default_device()
 
-    def run(posterior: Posterior, shared: Any, own: Any, starts: Array, sizes: Sizes) -> tuple[Array, Array]:
+    def run(posterior: Posterior, shared: Any, own: Any, starts: Array, sizes: Sizes) -> Any:
         count, size = len(starts), posterior.coordinates.size
         program = Fit(attempts[0].search, attempts[0].finish, False, sizes)
         common = attempts[0].common(posterior, shared, options, np.zeros(size))
@@ -133,25 +139,31 @@ def _solver(attempts: tuple[Attempt, ...], tolerance: float, max_steps: int | No
             endings = program.endings(given, inputs, todo)
             answers = program.answers(given, inputs, endings, todo)
             ids = jnp.where(jnp.arange(len(ids)) < todo, ids, count)
-            points, status = points.at[ids].set(endings.x, mode="drop"), status.at[ids].set(answers.status, mode="drop")
+            found = (endings.x, endings.whitener), answers.status
+            points, status = jax.tree.map(lambda old, new: old.at[ids].set(new, mode="drop"), (points, status), found)
             spent = spent.at[ids].add(answers.steps, mode="drop")
             failing = (status != Status.CONVERGED) & (status != Status.NON_FINITE) & (spent < (max_steps or np.inf))
             return index + 1, points, status, spent, failing
 
-        blank = jnp.zeros((count, size), starts.dtype), jnp.zeros(count, jnp.int8), jnp.zeros(count, jnp.int32)
+        whiteners = jnp.zeros((count, size, size), starts.dtype) if program.finish.dense else None
+        blank = (
+            (jnp.zeros((count, size), starts.dtype), whiteners),
+            jnp.zeros(count, jnp.int8),
+            jnp.zeros(count, jnp.int32),
+        )
         carry = lax.while_loop(
             lambda c: (c[0] < len(attempts)) & c[-1].any(), attempt, (0, *blank, jnp.ones(count, bool))
         )
         return carry[1], carry[2]
 
-    def solve_one(posterior: Posterior, data: dict[str, Any], start: Array) -> tuple[Array, Array]:
-        points, status = run(posterior, data, {}, start[None], choose_sizes([], start.size, 0, None, device))
-        return points[0], status[0]
+    def solve_one(posterior: Posterior, data: dict[str, Any], start: Array) -> Any:
+        found = run(posterior, data, {}, start[None], choose_sizes([], start.size, 0, None, device))
+        return jax.tree.map(lambda a: a[0], found)
 
     def solve_batch(count: int, batched: Any, posterior: Posterior, data: dict[str, Any], start: Array) -> Any:
         if any(jax.tree.leaves(batched[0])):  # the model closes over a mapped value
             axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
-            return jax.vmap(solve_one, axes)(posterior, data, start), (True, True)
+            return _all_batched(jax.vmap(solve_one, axes)(posterior, data, start))
         own = {name: value for name, value in data.items() if batched[1][name]}
         starts = jnp.broadcast_to(start, (count, start.shape[-1]))
         sizes = choose_sizes(
@@ -159,8 +171,12 @@ def _solver(attempts: tuple[Attempt, ...], tolerance: float, max_steps: int | No
         )
         most = 2 ** (count - 1).bit_length()
         sizes = replace(sizes, lanes=min(sizes.lanes, most), hessian_lanes=min(sizes.hessian_lanes, most))
-        return run(posterior, {name: data[name] for name in data.keys() - own.keys()}, own, starts, sizes), (True, True)
+        return _all_batched(run(posterior, {n: data[n] for n in data.keys() - own.keys()}, own, starts, sizes))
 
     solve = jax.custom_batching.custom_vmap(solve_one)
     solve.def_vmap(solve_batch)
     return solve
+
+
+def _all_batched(outputs: Any) -> tuple[Any, Any]:
+    return outputs, jax.tree.map(lambda _: True, outputs)

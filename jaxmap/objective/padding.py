@@ -115,7 +115,7 @@ class _Comparison(NamedTuple):
         for position, (a, b) in enumerate(zip(atoms, others, strict=True)):
             if isinstance(a, Literal) and digest(a.val) != digest(b.val):
                 _require(np.ndim(a.val) == 0 and float(a.val) - self.wide == float(b.val) - self.narrow)
-                offsets[position] = np.asarray(float(a.val) - self.wide, a.aval.dtype)
+                offsets[position] = np.asarray(float(a.val) - self.wide, atoms[position].aval.dtype)
         return offsets
 
     def _edit(self, equation: Equation, other: Equation) -> _Edit:

@@ -10,6 +10,7 @@ from jaxmap import likelihoods
 from jaxmap.graphs import primitives
 from jaxmap.model import Model
 from jaxmap.objective.coordinates import Coordinates, Layout
+from jaxmap.objective.degree import degree
 from jaxmap.objective.support import Support
 from jaxmap.objective.tracing import Traced, entries_that_hide_nan
 
@@ -48,6 +49,12 @@ class Posterior:
     def numerical(self) -> bool:
         """Whether derivatives must come from differences."""
         return not (self.log_likelihood.graph.differentiable and self.log_prior.graph.differentiable)
+
+    @property
+    def quadratic(self) -> bool:
+        """Whether the smooth part is known to be quadratic in the box coordinates, as in a linear-Gaussian model."""
+        linear = self.coordinates.is_identity and not self.jacobian
+        return linear and degree(self.log_likelihood.graph) <= 2 and degree(self.log_prior.graph) <= 2
 
     @property
     def hide_nan(self) -> list[str]:

@@ -59,7 +59,8 @@ class Problem:
             return pick(function(self.params(z), self.data))
 
         def smooth(z: Array) -> Array:
-            return sum(f(self.params(z), self.data) for f in (self.posterior.log_likelihood, self.posterior.log_prior))
+            params, posterior = self.params(z), self.posterior
+            return posterior.log_likelihood(params, self.data) + posterior.log_prior(params, self.data)
 
         return of_z(z) if function.graph.differentiable else differenced(of_z, smooth, self.lower, self.upper)(z)
 

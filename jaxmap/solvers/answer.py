@@ -62,7 +62,7 @@ def make_answer(problem: Problem, ending: Ending, *, errors: bool, by_qr: bool) 
     if problem.posterior.misfit and whitener is not None:
         # Gauss-Newton errors with RSS / (n - k), as least-squares programs give.
         *_, curvature = quadratic_model(Local(problem, variance, 0.0), z, exact=False, by_qr=by_qr)
-        whitener = noise_scale * curvature.whitener(moving, jnp.zeros_like(z))
+        whitener = jnp.sqrt(variance) * curvature.whitener(moving, jnp.zeros_like(z))
 
     def logs(z: Array) -> tuple[Array, Array, Array]:
         log_likelihood, log_prior = problem.log_likelihood(z), problem.log_prior(z)
