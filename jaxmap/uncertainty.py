@@ -37,11 +37,11 @@ def interval(flat: Answer, ends: tuple[np.ndarray, np.ndarray], level: float) ->
 def derive(batch: Batch, layout: Layout, flat: Answer, function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
     """With J the function's Jacobian and C the covariance, the errors are the roots of the diagonal of J C J'."""
 
+    def values(point: Any, data: Any) -> Any:
+        return jax.tree.map(lambda y: jnp.asarray(y, float), function(layout.unflatten(point), data))
+
     def with_errors(arguments: Any, data: Any) -> Any:
         point, covariance = arguments
-
-        def values(x: Any) -> Any:
-            return jax.tree.map(lambda y: jnp.asarray(y, float), function(layout.unflatten(x), data))
 
         def errors(slopes: Any) -> Any:
             unknown = jnp.isnan(jnp.diag(covariance))
@@ -49,8 +49,9 @@ def derive(batch: Batch, layout: Layout, flat: Answer, function: Callable[[Any, 
             lacking = jnp.any(unknown & (slopes != 0), -1) | unknown.all()
             return jnp.where(lacking, jnp.nan, jnp.sqrt(jnp.maximum(variance, 0)))
 
-        return values(point), jax.tree.map(errors, jax.jacrev(values)(point))
+        return values(point, data), jax.tree.map(errors, jax.jacrev(values)(point, data))
 
-    size = layout.size
-    covariance = np.broadcast_to(np.nan, (len(flat.params), size, size)) if flat.covariance is None else flat.covariance
-    return evaluate(batch, with_errors, (flat.params, covariance))
+    if flat.covariance is None:
+        found = evaluate(batch, values, flat.params)
+        return found, jax.tree.map(lambda y: np.full_like(y, np.nan), found)
+    return evaluate(batch, with_errors, (flat.params, flat.covariance))

@@ -17,6 +17,8 @@ from jaxmap.graphs import ELEMENTWISE
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 # YNNPACK's reductions are slower than XLA's own at these sizes, and its max drops NaN in jax 0.10.
 _OWN_REDUCTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
+# The older code generator compiles a third faster, and its programs run a little slower.
+_QUICK_COMPILE = {"xla_cpu_use_fusion_emitters": False}
 # jax 0.10 computes atan wrongly in 512-bit vectors, and XLA may build these from it.
 _NARROW_ONLY = {"atan", "atan2", "asin", "acos", "complex"}
 _SIMPLE = ELEMENTWISE | {
@@ -36,11 +38,12 @@ def _wanted() -> bool:
     return os.environ.get("JAXMAP_PLAIN_XLA") != "1"
 
 
-def compiler_options(platform: str, primitives: Collection[str]) -> dict[str, Any]:
-    """The options for a program with these primitives, of those that this release of XLA knows."""
+def compiler_options(platform: str, primitives: Collection[str], *, brief: bool = False) -> dict[str, Any]:
+    """The options for a program with these primitives, of those that XLA knows. A `brief` one runs in no time."""
     if platform != "cpu" or not _wanted():
         return {}
     options = _OWN_REDUCTIONS | (_WIDE_VECTORS if _NARROW_ONLY.isdisjoint(primitives) else {})
+    options |= _QUICK_COMPILE if brief and jax.__version_info__ < (0, 11) else {}
     return {name: value for name, value in options.items() if _is_known(name, value)}
 
 

@@ -161,6 +161,18 @@ def test_multistart_takes_the_highest_mode_and_counts_them():
     assert_array_equal(fit_batch(model, data, starts=12, seed=3).params, drawn.params)
 
 
+def test_hopeless_problems_are_given_up_early_and_never_blamed_on_their_data():
+    def response(p, d):
+        return p["low"] + (p["high"] - p["low"]) / (1 + (np.logspace(-3, 2, 8) / p["middle"]) ** p["slope"])
+
+    limits = {"middle": jaxmap.positive, "slope": jaxmap.positive}
+    model = Model(likelihoods.Normal(response), init={"low": 0, "high": 1, "middle": 1, "slope": 1}, constraints=limits)
+    result = fit_batch(model, {"y": np.random.default_rng(0).normal(1, 0.05, (400, 8))})
+    assert 0 < result.converged.mean() < 0.7
+    assert Status.NON_FINITE not in result.status
+    assert result.steps.mean() < 700
+
+
 def test_max_steps_and_skipped_errors():
     short = fit_batch(DECAY, {"y": decays(4)}, shared={"t": T}, max_steps=2)
     assert (short.status == Status.MAX_STEPS).all()

@@ -28,7 +28,9 @@ SOLVERS: dict[str, Solver] = {
 }
 _MATRIX_SEARCH_SIZE = 200  # above this, products with the Hessian are a cheaper way to search than matrices
 _MOST_STEPS = 2**30
-_FAILED = (Status.MAX_STEPS, Status.STALLED, Status.NOT_IDENTIFIED, Status.NO_MODE)
+_BRIEF = 150  # steps for an attempt that either works soon or is followed by a surer one
+_ILL_CONDITIONED = (Status.MAX_STEPS, Status.STALLED, Status.NOT_IDENTIFIED)
+_FAILED = (*_ILL_CONDITIONED, Status.NO_MODE)
 
 
 class Attempt(NamedTuple):
@@ -37,9 +39,10 @@ class Attempt(NamedTuple):
     search_steps: int  # 0 skips the search without compiling another program
     dtype: np.dtype = np.dtype("float64")
     retries: tuple[Status, ...] = _FAILED
+    newton_steps: int = DEFAULT_STEPS
 
     def max_steps(self, options: Options) -> int:
-        return min(options.max_steps or self.search_steps + DEFAULT_STEPS, _MOST_STEPS)
+        return min(options.max_steps or self.search_steps + self.newton_steps, _MOST_STEPS)
 
     def common(self, posterior: Posterior, shared: dict[str, Any], options: Options, jitter: np.ndarray) -> Common:
         tolerance, search_steps = self.dtype.type(options.tolerance), np.int32(min(self.search_steps, _MOST_STEPS))
@@ -71,7 +74,10 @@ def plan_attempts(solver: Solver | None, posterior: Posterior, options: Options)
     size, structured = posterior.coordinates.size, posterior.fisher is not None
     _check(solver, posterior)
     unwanted = options.errors == "none" and size > _MATRIX_SEARCH_SIZE and not (solver and solver.dense)
-    finish = NewtonCG() if size > DENSE_SIZE or unwanted else Newton(by_qr=getattr(solver, "by_qr", False))
+    then_qr = (
+        structured and 1 < size <= _MATRIX_SEARCH_SIZE and not posterior.numerical and solver in (None, GaussNewton())
+    )
+    finish = NewtonCG() if size > DENSE_SIZE or unwanted else Newton(getattr(solver, "by_qr", False), wary=then_qr)
     if isinstance(solver, Newton):
         attempts = [Attempt(None, solver if finish.dense else finish, 0)]
     elif solver is not None:
@@ -84,13 +90,19 @@ def plan_attempts(solver: Solver | None, posterior: Posterior, options: Options)
         # A quick search settles most problems. Newton's method from the start is surer, and diagnoses better.
         search = NewtonCG() if size > _MATRIX_SEARCH_SIZE else GaussNewton() if structured else BFGS()
         quick = Attempt(search, finish, 40 + 4 * size)
-        attempts = [quick, quick._replace(search_steps=0)]
-    if structured and 1 < size <= _MATRIX_SEARCH_SIZE and not posterior.numerical and solver in (None, GaussNewton()):
-        attempts.append(Attempt(GaussNewton(by_qr=True), Newton(by_qr=True), DEFAULT_STEPS))
+        attempts = [quick._replace(newton_steps=_BRIEF), quick._replace(search_steps=0)]
+    if then_qr:
+        attempts.append(
+            Attempt(GaussNewton(by_qr=True), Newton(by_qr=True), _BRIEF, retries=_ILL_CONDITIONED, newton_steps=_BRIEF)
+        )
     if options.dtype == np.float32:
         # float32 cannot tell an ill-conditioned mode from none, so its failures are settled in float64.
         first, *others = attempts
-        attempts = [first._replace(dtype=options.dtype), first._replace(retries=(*_FAILED, Status.NON_FINITE)), *others]
+        attempts = [
+            first._replace(dtype=options.dtype, newton_steps=_BRIEF),
+            first._replace(retries=(*_FAILED, Status.NON_FINITE)),
+            *others,
+        ]
     return attempts
 
 

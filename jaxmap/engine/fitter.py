@@ -68,8 +68,10 @@ class Fitter:
             if len(failing):
                 old = jax.tree.map(lambda a, rows=failing: a[rows], answer)
                 new = self._run(attempt, np.asarray(ids)[failing], points[failing], jitter, old.steps, device)
-                # Of two failures, the later diagnosis stands unless the earlier one got higher.
-                better = (new.status == Status.CONVERGED) | ~(new.objective > old.objective + _tie(old.objective))
+                # Of two failures, the later stands unless the earlier got higher, or the later has no diagnosis.
+                as_high = ~(new.objective > old.objective + _tie(old.objective))
+                informative = (new.status != Status.MAX_STEPS) | (old.status == Status.MAX_STEPS)
+                better = (new.status == Status.CONVERGED) | (as_high & informative)
                 new = _where(better, new, old)._replace(steps=old.steps + new.steps)
                 answer = jax.tree.map(np.array, answer)
                 with np.errstate(over="ignore"):

@@ -73,7 +73,8 @@ def _compile(program: Any, arguments: Any, platform: str) -> Any:
             return jax.tree.unflatten(tree, replay(closed.jaxpr, closed.consts, jax.tree.leaves(given)))
 
         traced = jax.jit(mended).trace(*arguments)
-    return traced.lower().compile(xla.compiler_options(platform, primitives(closed)))
+    brief = program.sizes.capacity == 1 and sum(a.size for a in jax.tree.leaves(arguments)) < 10_000
+    return traced.lower().compile(xla.compiler_options(platform, primitives(closed), brief=brief))
 
 
 class _Slot:

@@ -26,7 +26,7 @@ _RIDGE = 1e-6  # added to a matrix's diagonal, as a share of it
 class Hyperparameters:
     def __init__(self, learn: Mapping[str, Constraint | None], batch: Batch) -> None:
         if not isinstance(learn, Mapping) or not learn:
-            raise TypeError('learn must map names to a constraint or None, as in {"tau": jaxmap.positive}.')
+            raise TypeError('learn must map names to a constraint or None: {"tau": jaxmap.positive}.')
         for name, constraint in learn.items():
             if name not in batch.shared:
                 raise ValueError(

@@ -56,7 +56,8 @@ def mode(model: Model, data: Any, *, return_status: bool = False, **options: Any
         if posterior.numerical:
             raise ValueError("mode needs a model that JAX can differentiate. Give the outside code a jax.custom_jvp.")
         attempts = [
-            a._replace(dtype=dtype) for a in plan_attempts(solver, posterior, replace(parsed, dtype=np.dtype(float)))
+            a._replace(dtype=dtype, finish=replace(a.finish, wary=False))
+            for a in plan_attempts(solver, posterior, replace(parsed, dtype=np.dtype(float)))
         ]
         attempts = [attempt for attempt in attempts if attempt[:2] == attempts[0][:2]]
         settings = (*attempts,), parsed.tolerance, parsed.max_steps, parsed.seed
@@ -133,7 +134,7 @@ def _solver(attempts: tuple[Attempt, ...], tolerance: float, max_steps: int | No
         def attempt(carry: Any) -> Any:
             index, points, status, spent, failing = carry
             ids, todo = jnp.nonzero(failing, size=count - count % -sizes.lanes)[0], failing.sum(dtype=jnp.int32)
-            left = attempts[0].max_steps(options) - spent * bool(max_steps)
+            left = jnp.array([a.max_steps(options) for a in attempts], jnp.int32)[index] - spent * bool(max_steps)
             inputs = jax.tree.map(lambda a: a[ids], Inputs(own, starts, left))
             given = common._replace(search_steps=search_steps[index])
             endings = program.endings(given, inputs, todo)

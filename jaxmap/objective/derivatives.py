@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxmap.objective.rewrite import rewritten
@@ -37,7 +38,7 @@ class Derivatives:
         """The value, the gradient, and the Hessian times each row of `basis`, which defaults to the identity."""
 
         def products(x: Array) -> tuple[Array, Array, Array]:
-            rows = jnp.eye(x.size, dtype=x.dtype) if basis is None else basis
+            rows = _identity(x) if basis is None else basis
             if x.size <= _COLUMNS_AT_ONCE:
                 return jax.vmap(lambda v: self._along(function, x, v), out_axes=(None, None, 0))(rows)
             matrix = jax.lax.map(lambda v: self._along(function, x, v)[2], rows, batch_size=_COLUMNS_AT_ONCE // 2)
@@ -61,7 +62,7 @@ class Derivatives:
         def rows(x: Array) -> Array:
             if not self.forward:
                 return jax.jacrev(function)(x).T
-            return jax.vmap(lambda v: jax.jvp(function, (x,), (v,))[1])(jnp.eye(x.size, dtype=x.dtype))
+            return jax.vmap(lambda v: jax.jvp(function, (x,), (v,))[1])(_identity(x))
 
         return self.evaluate(rows, x)
 
@@ -71,3 +72,8 @@ class Derivatives:
             return value, gradient, product
         gradient, backward, value = jax.vjp(lambda x: jax.value_and_grad(function)(x)[::-1], x, has_aux=True)
         return value, gradient, backward(direction)[0]
+
+
+def _identity(x: Array) -> Any:
+    """A small one is a constant, which the rewrite can see and need not multiply by."""
+    return (np if x.size <= _COLUMNS_AT_ONCE else jnp).eye(x.size, dtype=x.dtype)

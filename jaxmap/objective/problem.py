@@ -47,7 +47,10 @@ class Problem:
         if not self.has_edges:
             return z
         inside = (z >= self.limits.lower) & (z <= self.limits.upper) & (self.limits.lower < self.limits.upper)
-        return jnp.where(inside, jnp.clip(z, self.lower, self.upper), jnp.nan)
+        z = jnp.clip(z, self.lower, self.upper)
+        if self.posterior.jacobian:  # an edge is infinitely far away in unconstrained space
+            z = jnp.where((z <= self.lower) | (z >= self.upper), self.constrain(self.unconstrain(z)), z)
+        return jnp.where(inside, z, jnp.nan)
 
     def params(self, z: Array) -> Any:
         return self.coordinates.params(z, self.start)

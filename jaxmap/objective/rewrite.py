@@ -35,10 +35,8 @@ def _apply(equation: Equation, inputs: list[Any]) -> list[Any]:
         return replay(params["call_jaxpr"].jaxpr, params["call_jaxpr"].consts, inputs, _apply)
     if name == "scan":
         return _scan(equation, inputs)
-    if name == "dot_general" and params["dimension_numbers"] == (((0,), (0,)), ((), ())) and _are_matrices(inputs):
-        # XLA's fast matrix product takes no transposed left operand.
-        flipped = lax.optimization_barrier(jnp.transpose(inputs[0]))
-        return bind(equation, [flipped, inputs[1]], dimension_numbers=(((1,), (0,)), ((), ())))
+    if name == "dot_general":
+        return _product(equation, *inputs)
     if name == "polygamma" and _is_one(inputs[0]) and equation.outvars[0].aval.dtype == jnp.float64:
         name, inputs = "trigamma", inputs[1:]
     if name in _FASTER and equation.outvars[0].aval.dtype == jnp.float64:
@@ -50,8 +48,23 @@ def _is_one(value: Any) -> bool:
     return not isinstance(value, jax.Array) and np.ndim(value) == 0 and bool(np.asarray(value) == 1)
 
 
-def _are_matrices(operands: list[Any]) -> bool:
-    return all(np.ndim(operand) == 2 and min(np.shape(operand)) > 16 for operand in operands)
+def _product(equation: Equation, left: Any, right: Any) -> list[Any]:
+    (axes, other_axes), (batch, _) = equation.params["dimension_numbers"]
+    same_type = jnp.result_type(left) == jnp.result_type(right) == equation.outvars[0].aval.dtype
+    if np.ndim(left) == np.ndim(right) == 2 and len(axes) == 1 and not batch and same_type:
+        if _is_identity(right):
+            return [jnp.moveaxis(left, axes[0], 1)]
+        if _is_identity(left):
+            return [jnp.moveaxis(right, other_axes[0], 0)]
+        if axes[0] == other_axes[0] == 0 and min(*left.shape, *right.shape) > 16:
+            # XLA's fast matrix product takes no transposed left operand.
+            flipped = lax.optimization_barrier(jnp.transpose(left))
+            return bind(equation, [flipped, right], dimension_numbers=(((1,), (0,)), ((), ())))
+    return bind(equation, [left, right])
+
+
+def _is_identity(matrix: Any) -> bool:
+    return not isinstance(matrix, jax.Array) and np.array_equal(matrix, np.eye(len(matrix)))
 
 
 def _scan(equation: Equation, inputs: list[Any]) -> list[Any]:

@@ -9,7 +9,7 @@ from jax import Array
 from jaxmap.objective.posterior import Posterior
 from jaxmap.objective.problem import Problem
 
-DEFAULT_STEPS = 3000
+DEFAULT_STEPS = 5000
 
 
 class Goal(NamedTuple):

@@ -30,7 +30,7 @@ class BFGS(Solver):
         M <- (I - s y'/s'y) t M (I - y s'/s'y) + s s'/s'y,    t = max(1, s'y / y'My).
 
     The factor t is Al-Baali's self-scaling: BFGS alone is slow to correct steps that are too short. For t a little
-    above 1, the symmetric rank-one update stays positive definite and learns faster, so it is used instead.
+    above 1, the symmetric rank-one update stays positive definite and learns faster, so small problems use it.
     """
 
     dense = True
@@ -57,7 +57,7 @@ class BFGS(Solver):
         growth = jnp.where(curved, jnp.clip(sy / ymy, 1, 10), jnp.where(accepted, 2, 1))
         rank_two = (growth, s, (0.5 * (1 + growth * ymy / sy) * s - growth * moved) / sy)
         rank_one = (1, s - moved, 0.5 * (s - moved) / (sy - ymy))
-        growth, a, b = choose(curved & (growth > 1.02) & (growth < 2), rank_one, rank_two)
+        growth, a, b = choose(curved & (growth > 1.02) & (growth < 2) & (s.size <= 16), rank_one, rank_two)
         a, b = jnp.where(curved, a, 0), jnp.where(curved, b, 0)
         inverse = growth * state.inverse + a[:, None] * b + b[:, None] * a
 

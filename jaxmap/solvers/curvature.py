@@ -55,12 +55,12 @@ def is_regular(whitener: Array, diagonal: Array, least_damping: float) -> Array:
     return jnp.all(jnp.sum(whitener**2, -1) * jnp.abs(diagonal) * least_damping < 1)
 
 
-def quadratic_model(local: Local, z: Array, *, exact: bool, by_qr: bool) -> tuple[Array, Array, Face, Curvature]:
+def quadratic_model(
+    local: Local, z: Array, *, exact: bool, by_qr: bool, wary: bool = False
+) -> tuple[Array, Array, Face, Curvature]:
     """The smooth value and gradient, the face, and the Hessian: exact, or the Fisher information plus the prior's."""
     problem, derivatives = local.problem, local.problem.derivatives
-    structured = problem.posterior.fisher is not None
-    # A structured likelihood has QR to fall back on, and does so before the matrix costs it many digits.
-    least = 1e-4 if z.dtype == jnp.float32 else 1e-22 if by_qr else 1e-10 if structured else 1e-13
+    least = 1e-4 if z.dtype == jnp.float32 else 1e-22 if by_qr else 1e-10 if wary else 1e-13
     least = max(least, 1e-7) if problem.posterior.numerical else least
     if exact and not by_qr:
         value, gradient, matrix = derivatives.hessian(local.smooth, z)

@@ -16,6 +16,7 @@ from jaxmap.status import Status
 
 _PATIENCE = 12
 _DRIFTING = 4
+_CRAWLING = 150  # steps with no gain that matters
 
 
 class History(NamedTuple):
@@ -24,11 +25,13 @@ class History(NamedTuple):
     gain: Array
     drift: Array  # how many such steps in a row gained less, yet were no shorter
     quiet: Array  # steps with no measurable gain on offer since then
+    mark: Array  # the value after the last gain that mattered
+    crawl: Array  # steps since then
 
 
 def empty_history(z: Array) -> History:
     zero = jnp.zeros((), z.dtype)
-    return History(zero + jnp.nan, zero, zero, jnp.int32(0), jnp.int32(0))
+    return History(zero + jnp.nan, zero, zero, jnp.int32(0), jnp.int32(0), zero + jnp.inf, jnp.int32(0))
 
 
 def is_at_rest(history: History) -> Array:
@@ -44,8 +47,11 @@ def record(history: History, local: Local, value: Array, proposal: Proposal, acc
     measurable, clear = gain > blur, gain > 1e3 * blur + 1e5 * eps * so_far
     drifting = (proposal.length >= 0.85 * history.length) & (gain < history.gain)
     drift = jnp.where(clear, jnp.where(drifting, history.drift + 1, history.drift // 2), history.drift)
-    moved = History(first, proposal.length, gain, drift, jnp.int32(0))
-    return choose(accepted & measurable, moved, history._replace(first_value=first, quiet=history.quiet + ~measurable))
+    # A gain matters in standard deviations or, for an objective that is too small to be in them, against its size.
+    matters = history.mark - value > 1e-4 * jnp.minimum(local.dispersion, jnp.abs(value))
+    mark, crawl = choose(matters, (value, 0), (history.mark, history.crawl + 1))
+    moved = History(first, proposal.length, gain, drift, jnp.int32(0), mark, crawl)
+    return choose(accepted & measurable, moved, History(first, *history[1:4], history.quiet + ~measurable, mark, crawl))
 
 
 def diagnose(history: History, local: Local, z: Array, proposal: Proposal) -> tuple[Array, Array]:
@@ -53,6 +59,6 @@ def diagnose(history: History, local: Local, z: Array, proposal: Proposal) -> tu
     escaped = jnp.any(jnp.abs(z) > jnp.finfo(z.dtype).max ** 0.3) & (history.length > 0)
     stationary = proposal.steepness <= DEFAULT_TOLERANCE[z.dtype.name] * jnp.sqrt(local.dispersion)
     status = jnp.where(stationary, Status.NOT_IDENTIFIED, Status.STALLED)
-    return escaped | (history.quiet >= _PATIENCE), jnp.where(
-        escaped | (history.drift >= _DRIFTING), Status.NO_MODE, status
-    )
+    crawling = jnp.where(jnp.abs(history.mark) < local.dispersion, 3 * _CRAWLING, _CRAWLING)  # its scale is unknown
+    give_up = escaped | (history.quiet >= _PATIENCE) | (history.crawl >= crawling)
+    return give_up, jnp.where(escaped | (history.drift >= _DRIFTING), Status.NO_MODE, status)

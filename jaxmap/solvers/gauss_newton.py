@@ -42,8 +42,9 @@ class GaussNewton(Solver):
         near = proposal.decrement <= 3 * goal.tolerance * jnp.sqrt(local.dispersion)
         arrived = near & proposal.full & accepted & (jnp.abs(fall - proposal.gain) < 0.5 * proposal.gain)
         blurred = ~(proposal.gain > 16 * jnp.finfo(z.dtype).eps * jnp.abs(value)) & (proposal.gain >= 0)
-        done = arrived | blurred | ~jnp.isfinite(value + face.slope.sum()) | (state.steps + 1 >= goal.max_steps)
-        return State(jnp.where(accepted, proposal.point, z), region, state.steps + 1, done)
+        broken = ~jnp.isfinite(value + face.slope.sum())
+        done = arrived | blurred | broken | (state.steps + 1 >= goal.max_steps)
+        return State(jnp.where(accepted, proposal.point, z), region, state.steps + ~broken, done)
 
     def position(self, problem: Problem, x: Array) -> Array:
         return x

@@ -1,6 +1,6 @@
 """Newton's method in a trust region. Every fit ends here, because each of its steps carries the verdict."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -34,6 +34,7 @@ class Newton(Solver):
     """With `by_qr`, which needs one of `jaxmap.likelihoods`, the Hessian is factorised with the accuracy of QR."""
 
     by_qr: bool = False
+    wary: bool = field(default=False, repr=False)  # QR comes next, so give up before the matrix costs many digits
     dense = True
 
     def init(self, problem: Problem, z: Array) -> State:
@@ -47,7 +48,7 @@ class Newton(Solver):
     def step_between(self, problem: Problem, beyond: Problem, state: State, goal: Goal) -> tuple[State, Array]:
         """A step, and the point at which it looked ahead. That point is evaluated by `beyond`."""
         z, local = state.x, problem.near(state.x)
-        value, gradient, face, curvature = quadratic_model(local, z, exact=True, by_qr=self.by_qr)
+        value, gradient, face, curvature = quadratic_model(local, z, exact=True, by_qr=self.by_qr, wary=self.wary)
         diagonal, at_rest = jnp.where(face.free, curvature.diagonal, 0), diagnosis.is_at_rest(state.history)
         standard = verdict.set_standard(local, z, diagonal, goal.tolerance, at_rest)
         bold = jnp.where(verdict.is_due(state.schedule), standard.decrement, standard.floor)
@@ -97,8 +98,10 @@ def conclude(state: State, goal: Goal, trial: Trial, found: verdict.Verdict) -> 
 
     give_up, failure = diagnosis.diagnose(history, local, z, proposal)
     unbounded = found.verified & verdict.unbounded_at_edge(local, z, face, trial.diagonal)
+    broken = ~jnp.isfinite(value + face.slope.sum())
     endings = {
-        Status.NON_FINITE: ~jnp.isfinite(value + face.slope.sum()),
+        Status.NON_FINITE: broken & (state.steps == 0),
+        Status.STALLED: broken,  # a search ended here, though the start was sound
         Status.NO_MODE: unbounded | (new_value == -jnp.inf),
         Status.CONVERGED: found.verified & jnp.isfinite(new_value),
     }
@@ -107,4 +110,4 @@ def conclude(state: State, goal: Goal, trial: Trial, found: verdict.Verdict) -> 
         status = jnp.where(happened, ending, status)
     done = (status != Status.MAX_STEPS) | (state.steps + 1 >= goal.max_steps)
     x = jnp.where(accepted | found.verified, proposal.point, z)
-    return State(x, z, None, status.astype(jnp.int8), state.steps + 1, done, region, history, found.schedule)
+    return State(x, z, None, status.astype(jnp.int8), state.steps + ~broken, done, region, history, found.schedule)

@@ -62,8 +62,8 @@ class _Descent(Solver):
 
         x, best = choose(value < state.value, (state.current * state.units, value), state[:2])
         mark, idle = choose(best < state.mark - goal.tolerance**2, (best, 0), (state.mark, state.idle + 1))
-        done = (idle >= self.patience) | ~jnp.isfinite(current.sum()) | (state.steps + 1 >= goal.max_steps)
-        return State(x, best, current, state.units, inner, mark, idle, state.steps + 1, done)
+        done = (idle >= self.patience) | ~jnp.isfinite(best + current.sum()) | (state.steps + 1 >= goal.max_steps)
+        return State(x, best, current, state.units, inner, mark, idle, state.steps + jnp.isfinite(best), done)
 
     def evaluate(self, objective: Any, tree: Any, inner: Any) -> tuple[Array, Any]:
         """The line search has already been at this point."""
