@@ -30,8 +30,8 @@ class Hyperparameters:
         for name, constraint in learn.items():
             if name not in batch.shared:
                 raise ValueError(
-                    f"learn names {name!r}, which is not shared. Only an entry of shared= can be learned, and its value "
-                    f"there is the start. {choices(name, batch.shared)}"
+                    f"learn names {name!r}, which is not shared. Only an entry of shared= can be learned, and its "
+                    f"value there is the start. {choices(name, batch.shared)}"
                 )
             if not isinstance(constraint, Constraint | None) or any(
                 isinstance(e, str) for e in (constraint or constraints.real).ends()
