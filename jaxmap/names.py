@@ -57,6 +57,13 @@ def look_up(argument: Any, params: Any, data: Mapping[str, Any]) -> Any:
     return jnp.asarray(leaves[argument] if argument in leaves else data[argument], float)
 
 
+def look_up_variable(argument: Any, params: Any, data: Mapping[str, Any]) -> Any:
+    """Like `look_up`, but a number enters a trace as an array, so that another value compiles nothing."""
+    if isinstance(argument, int | float | np.number):
+        return look_up([argument], params, data).reshape(())
+    return look_up(argument, params, data)
+
+
 def choices(name: Any, known: Iterable[str]) -> str:
     """A sentence that gives the nearest match to a wrong name, and the names that would do."""
     known = [str(option) for option in known]

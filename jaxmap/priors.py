@@ -14,7 +14,7 @@ from jax.scipy import special, stats
 
 from jaxmap import constraints
 from jaxmap.constraints import Constraint
-from jaxmap.names import look_up
+from jaxmap.names import look_up_variable
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class Prior:
     def log_density(self, x: Any, params: Any = None, data: Any = None) -> Array:
         """The log density of `x`, summed over its elements. Named arguments come from `params` and `data`."""
         x = jnp.asarray(x, float)
-        values = {name: look_up(value, params, data or {}) for name, value in self.arguments().items()}
+        values = {name: look_up_variable(value, params, data or {}) for name, value in self.arguments().items()}
         terms = self.logpdf(x, *values.values())
         if terms.size > x.size:
             shapes = {name: value.shape for name, value in values.items()}

@@ -100,3 +100,14 @@ def test_the_gpu_agrees_with_the_cpu(dtype):
         expected = jaxmap.fit_batch(CURVE, {"y": Y})
     assert found.converged.all()
     assert_allclose((found.params - expected.params) / expected.std_errors, 0, atol=1e-2)
+
+
+def test_a_job_does_not_pin_its_programs():
+    """Each holds hundreds of memory maps, so a job with many parts would otherwise run out of them."""
+    job = Job(jaxmap.Model(lambda x, d: -(x**2), init=1.0), array_batch({"y": Y}, None, 1, None), Options.parse({}))
+    job.run()
+    (kernel,) = job.fitters[0]._kernels.values()
+    assert kernel._slot().executable
+    jaxmap.engine.kernels._slot.cache_clear()
+    assert kernel._slot() is None
+    assert not job.run().status.any()

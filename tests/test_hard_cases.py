@@ -243,6 +243,17 @@ def test_recompiling(compilations):
     assert not later
 
 
+@pytest.mark.parametrize(("prior", "expected"), [(priors.Normal, 2.4), (priors.Laplace, 2.5)])
+def test_a_new_prior_scale_compiles_nothing(compilations, prior, expected):
+    def solve(scale):
+        return fit(Model(lambda x, d: stats.norm.logpdf(3.0, x), prior(0, scale), init=0.0))
+
+    solve(1.0)
+    with compilations() as seen:
+        assert_allclose(solve(2).params, expected)
+    assert not seen
+
+
 def test_stale_closure(compilations):
     closed = {"number": 1.0, "array": np.array([1.0, 2])}
     model = Model(lambda x, d: -((x - closed["number"] - closed["array"]) ** 2), init=0.0)

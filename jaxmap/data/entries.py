@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 
@@ -37,6 +38,8 @@ def as_numbers(value: Any) -> np.ndarray | None:
 def as_entries(given: Any, role: str) -> dict[str, np.ndarray]:
     entries = {}
     for name, value in as_columns(given, role).items():
+        if isinstance(value, jax.core.Tracer):
+            raise TypeError(f"{role}[{name!r}] is being traced by JAX. Under jit, vmap or grad, use jaxmap.mode.")
         array = as_numbers(value)
         if array is None:
             raise TypeError(

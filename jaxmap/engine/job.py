@@ -23,6 +23,8 @@ from jaxmap.options import Options
 from jaxmap.solvers.answer import Answer
 from jaxmap.status import Status
 
+_PARTS_AT_ONCE = 4
+
 
 class Job:
     """Everything that can raise does so in the constructor."""
@@ -83,8 +85,9 @@ class Job:
             chunks = split(fitter.part.ids[::stride], fitter.sizes(self.options.dtype, self.device), threads)
             return (functools.partial(task, fitter, ids) for ids in chunks)
 
-        # Parts take turns, so that the threads compile different programs at once.
-        turns = itertools.chain.from_iterable(itertools.zip_longest(*map(tasks, self.fitters)))
+        # A few parts at a time take turns, so that the threads compile different programs at once.
+        few = (self.fitters[first : first + _PARTS_AT_ONCE] for first in range(0, len(self.fitters), _PARTS_AT_ONCE))
+        turns = (task for some in few for turn in itertools.zip_longest(*map(tasks, some)) for task in turn)
         run_tasks(filter(None, turns), sum(len(f.part.ids) for f in self.fitters), threads, progress)
 
     def _blank_answers(self) -> Answer:

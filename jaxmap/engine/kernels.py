@@ -3,7 +3,8 @@
 import functools
 import math
 import threading
-from collections.abc import Hashable, Iterator
+import weakref
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -29,29 +30,29 @@ class Kernel:
         self.program, self.dtype, self.device = program, dtype, device
         capacity = program.sizes.capacity
         self.inputs = jax.tree.map(lambda a: jax.ShapeDtypeStruct((capacity, *a.shape), a.dtype), inputs)
-        self._executable: Any = None
+        self._slot: Callable[[], _Slot | None] = lambda: None  # a weak reference, so that the cache can drop it
 
     def __call__(self, common: Any, inputs: Any) -> Any:
         leaves, capacity = jax.tree.leaves(inputs), self.program.sizes.capacity
         with precision(self.dtype), jax.default_device(self.device):
-            self._executable = self._executable or self._find_executable(common)
+            slot = self._slot() or self._compiled(common)
+            self._slot = weakref.ref(slot)
             pieces = [
-                self._run(common, [a[i : i + capacity] for a in leaves]) for i in range(0, len(leaves[0]), capacity)
+                self._run(slot.executable, common, [a[i : i + capacity] for a in leaves])
+                for i in range(0, len(leaves[0]), capacity)
             ]
         return jax.tree.map(lambda *arrays: np.concatenate(arrays), *pieces) if len(pieces) > 1 else pieces[0]
 
-    def _run(self, common: Any, leaves: list[np.ndarray]) -> Any:
+    def _run(self, executable: Any, common: Any, leaves: list[np.ndarray]) -> Any:
         count, lanes = len(leaves[0]), self.program.sizes.lanes
         with _staging(jax.tree.leaves(self.inputs)) as buffers, np.errstate(over="ignore"):
             # One copy converts the type and pads the last tile. The CPU then reads the buffer where it lies.
             for buffer, values in zip(buffers, leaves, strict=True):
                 buffer[:count], buffer[count : count - count % -lanes] = values, values[-1]
-            outputs = self._executable(
-                common, jax.tree.unflatten(jax.tree.structure(self.inputs), buffers), np.int32(count)
-            )
+            outputs = executable(common, jax.tree.unflatten(jax.tree.structure(self.inputs), buffers), np.int32(count))
             return jax.tree.map(lambda a: np.asarray(a)[:count], outputs)
 
-    def _find_executable(self, common: Any) -> Any:
+    def _compiled(self, common: Any) -> "_Slot":
         arguments = (jax.tree.map(_describe, common), self.inputs, _describe(np.int32(0)))
         leaves, tree = jax.tree.flatten(arguments)
         with _lookup:
@@ -59,7 +60,7 @@ class Kernel:
         with slot.lock:
             if slot.executable is None:
                 slot.executable = _compile(self.program, arguments, self.device.platform)
-            return slot.executable
+        return slot
 
 
 def _compile(program: Any, arguments: Any, platform: str) -> Any:
@@ -83,7 +84,8 @@ class _Slot:
         self.executable: Any = None
 
 
-@functools.lru_cache(maxsize=256)
+# A program holds up to a thousand memory maps or so, and Linux kills a process that has 65,530.
+@functools.lru_cache(maxsize=32)
 def _slot(*key: Hashable) -> _Slot:
     return _Slot()
 

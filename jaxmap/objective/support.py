@@ -10,7 +10,7 @@ from jax import Array
 from jaxmap import constraints, priors
 from jaxmap.constraints import Constraint, Interval
 from jaxmap.model import Model
-from jaxmap.names import by_leaf, look_up, named_leaves
+from jaxmap.names import by_leaf, look_up, look_up_variable, named_leaves
 from jaxmap.objective.coordinates import Coordinates, Layout, Limits, flatten
 from jaxmap.objective.tracing import precision
 
@@ -91,7 +91,7 @@ class Support:
         for name, shape in self.layout.leaves:
             if name not in self.fixed:
                 constraint, kink = self.maps[name], self._kink(name)
-                weight = 1 / self._spread(name, kink.scale, data) if kink else 0.0
+                weight = 1 / self._spread(name, look_up_variable(kink.scale, None, data), data) if kink else 0.0
                 centre = self._spread(name, kink.loc, data) if kink else 0.0
                 bounds = constraint.open_bounds if self.jacobian else constraint.bounds
                 values = (*bounds(shape, *self.ends(name, data)), weight, centre)
