@@ -88,8 +88,8 @@ def plan_attempts(solver: Solver | None, posterior: Posterior, options: Options)
         attempts = [Attempt(None, finish, 0)]
     else:
         # A quick search settles most problems. Newton's method from the start is surer, and diagnoses better.
-        # BFGS outruns Fisher scoring, but for estimated noise, whose log RSS is far from quadratic.
-        search = NewtonCG() if size > _MATRIX_SEARCH_SIZE else GaussNewton() if posterior.misfit else BFGS()
+        # Fisher scoring is slower than BFGS, but less apt to overshoot into a distant local mode.
+        search = NewtonCG() if size > _MATRIX_SEARCH_SIZE else GaussNewton() if structured else BFGS()
         quick = Attempt(search, finish, 40 + 4 * size)
         attempts = [quick._replace(newton_steps=_BRIEF), quick._replace(search_steps=0)]
     if then_qr:
