@@ -5,7 +5,9 @@ from jaxmap.constraints import interval, ordered, positive, positive_definite, s
 from jaxmap.fitting import fit, fit_batch, fit_groups
 from jaxmap.inference.empirical_bayes import empirical_bayes
 from jaxmap.inference.implicit import mode
+from jaxmap.loading import load
 from jaxmap.model import Model
+from jaxmap.numpyro_models import from_numpyro
 from jaxmap.result import Result
 from jaxmap.status import Status
 
@@ -20,8 +22,10 @@ __all__ = [
     "fit",
     "fit_batch",
     "fit_groups",
+    "from_numpyro",
     "interval",
     "likelihoods",
+    "load",
     "mixtures",
     "mode",
     "ordered",

@@ -1,30 +1,45 @@
-"""Design matrices for `conjugate.ridge`. Each adds a last axis of basis functions to `x`, the constant first."""
+"""Design matrices. Each adds a last axis of basis functions to `x`, the constant first.
+
+They give NumPy arrays, as `conjugate.ridge` takes, or JAX arrays inside a model.
+"""
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 
-def polynomial(x: Any, degree: int) -> np.ndarray:
+def polynomial(x: Any, degree: int) -> Any:
     """1, x, ..., x^degree."""
-    return np.asarray(x, float)[..., None] ** _orders("degree", degree)
+    xp = _library(x)
+    return xp.stack([xp.asarray(x, float) ** int(order) for order in _orders("degree", degree)], -1)
 
 
-def gaussian(x: Any, centres: Any, width: float) -> np.ndarray:
+def gaussian(x: Any, centres: Any, width: Any) -> Any:
     """1, then exp(-(x - c)^2 / (2 width^2)) for each centre c."""
-    if np.ndim(centres) != 1 or not np.all(np.greater(width, 0)):
+    xp = _library(x, centres, width)
+    if np.ndim(centres) != 1 or (_library(width) is np and not np.all(np.greater(width, 0))):
         raise ValueError(f"gaussian needs a vector of centres and a positive width, not {centres!r} and {width!r}.")
-    bumps = np.exp(-0.5 * ((np.asarray(x, float)[..., None] - centres) / width) ** 2)
-    return np.insert(bumps, 0, 1.0, -1)
+    return _with_constant(xp.exp(-0.5 * ((xp.asarray(x, float)[..., None] - xp.asarray(centres)) / width) ** 2))
 
 
-def fourier(x: Any, order: int, period: float = 2 * np.pi) -> np.ndarray:
+def fourier(x: Any, order: int, period: Any = 2 * np.pi) -> Any:
     """1, then cos(2 pi k x / period) and sin(2 pi k x / period) for k = 1, ..., order."""
-    if not 0 < period < np.inf:
+    xp = _library(x, period)
+    if _library(period) is np and not 0 < period < np.inf:
         raise ValueError(f"period is {period!r}, but it must be positive.")
-    angles = 2 * np.pi / period * np.asarray(x, float)[..., None] * _orders("order", order)[1:]
-    waves = np.stack([np.cos(angles), np.sin(angles)], -1).reshape(*angles.shape[:-1], 2 * order)
-    return np.insert(waves, 0, 1.0, -1)
+    angles = 2 * np.pi / period * xp.asarray(x, float)[..., None] * _orders("order", order)[1:]
+    return _with_constant(xp.stack([xp.cos(angles), xp.sin(angles)], -1).reshape(*angles.shape[:-1], 2 * order))
+
+
+def _library(*arguments: Any) -> Any:
+    return jnp if any(isinstance(argument, jax.core.Tracer) for argument in arguments) else np
+
+
+def _with_constant(columns: Any) -> Any:
+    xp = _library(columns)
+    return xp.concatenate([xp.ones((*columns.shape[:-1], 1)), columns], -1)
 
 
 def _orders(name: str, highest: int) -> np.ndarray:

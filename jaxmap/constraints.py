@@ -11,9 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmap.names import is_reference
+
 Shape = tuple[int, ...]
 
 
+@dataclass(frozen=True)
 class Constraint:
     """The base class, which allows every real value. Vector and matrix constraints act on the last axes."""
 
@@ -56,11 +59,15 @@ class Constraint:
         """The limits of each element: numbers, arrays, names of entries of `data`, or `None`."""
         return None, None
 
+    def __repr__(self) -> str:
+        return "real"
+
 
 @dataclass(frozen=True, eq=False)
 class Interval(Constraint):
     low: Any
     high: Any
+    __eq__, __hash__ = object.__eq__, object.__hash__  # its ends may be arrays
 
     def ends(self) -> tuple[Any, Any]:
         return self.low, self.high
@@ -71,7 +78,7 @@ class Interval(Constraint):
 
 def interval(low: Any, high: Any) -> Constraint:
     """low <= x <= high, for each element. An end is a number, an array, the name of an entry of `data`, or `None`."""
-    known = [np.asarray(end, float) for end in (low, high) if end is not None and not isinstance(end, str)]
+    known = [np.asarray(end, float) for end in (low, high) if not (end is None or is_reference(end))]
     if any(np.isnan(end).any() for end in known) or (len(known) == 2 and not np.all(known[0] < known[1])):
         raise ValueError(f"interval({low!r}, {high!r}) needs low < high. To hold a parameter still, use fixed=.")
     return Interval(low, high)

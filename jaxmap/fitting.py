@@ -72,7 +72,7 @@ def _result(job: Job) -> Result:
 
 def make_result(job: Job, flat: Answer) -> Result:
     notes = []
-    if flat.covariance is None:
+    if not job.fitters[0].has_errors:
         flat = flat._replace(std_errors=np.broadcast_to(np.array(np.nan, flat.params.dtype), flat.params.shape))
         reason = 'as errors="none" asks' if job.options.errors == "none" else "since no dense Hessian was formed"
         notes.append(f"Standard errors were skipped, {reason}.")
@@ -83,4 +83,4 @@ def make_result(job: Job, flat: Answer) -> Result:
         )
         warnings.warn(notes[-1], stacklevel=4)
     batch, evidence = job.batch, functools.partial(laplace_evidence, job, flat)
-    return Result(batch.shape, job.layout, flat, job.ends(), batch.groups, tuple(notes), batch, evidence)
+    return Result(batch.shape, job.layout, flat, job.ends, batch.groups, tuple(notes), batch, evidence, job.model)

@@ -9,6 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 
+class UnknownName(ValueError):
+    """A model read a name that is in neither `data` nor `params`."""
+
+    def __init__(self, message: str, name: Any = None) -> None:
+        super().__init__(message)
+        self.name = name
+
+
 def named_leaves(tree: Any) -> dict[str, Any]:
     """The leaves of a pytree in JAX's order, by dotted path. A bare array is called "params"."""
     paths = jax.tree.flatten_with_path(tree)[0]
@@ -44,8 +52,15 @@ def by_leaf(given: Any, leaves: Iterable[str], role: str) -> dict[str, Any]:
     return spread
 
 
+def is_reference(argument: Any) -> bool:
+    """Whether an argument's value is known only once there are parameters and data."""
+    return isinstance(argument, str) or callable(argument)
+
+
 def look_up(argument: Any, params: Any, data: Mapping[str, Any]) -> Any:
-    """An argument's value: a string names a parameter or an entry of `data`, and anything else stands for itself."""
+    """An argument's value. A string names a parameter or an entry of `data`, and a function takes `(params, data)`."""
+    if callable(argument):
+        return jnp.asarray(argument(params, data), float)
     if not isinstance(argument, str):
         return jnp.asarray(np.array(argument, float) if not isinstance(argument, jax.Array) else argument, float)
     leaves = {} if params is None else named_leaves(params)
@@ -53,7 +68,7 @@ def look_up(argument: Any, params: Any, data: Mapping[str, Any]) -> Any:
         raise ValueError(f"{argument!r} names both a parameter and an entry of data. Rename one.")
     if argument not in leaves and argument not in data:
         kinds = "an entry of data" if params is None else "a parameter or an entry of data"
-        raise ValueError(f"{argument!r} is not {kinds}. {choices(argument, [*leaves, *data])}")
+        raise UnknownName(f"{argument!r} is not {kinds}. {choices(argument, [*leaves, *data])}", argument)
     return jnp.asarray(leaves[argument] if argument in leaves else data[argument], float)
 
 
@@ -67,6 +82,7 @@ def look_up_variable(argument: Any, params: Any, data: Mapping[str, Any]) -> Any
 def choices(name: Any, known: Iterable[str]) -> str:
     """A sentence that gives the nearest match to a wrong name, and the names that would do."""
     known = [str(option) for option in known]
-    nearest = difflib.get_close_matches(str(name), known, n=1)
+    folded = {option.casefold(): option for option in known}
+    nearest = [folded[match] for match in difflib.get_close_matches(str(name).casefold(), folded, n=1)]
     listed = ", ".join(map(repr, known[:20])) + ", ..." * (len(known) > 20)
     return (f"Did you mean {nearest[0]!r}? " if nearest else "") + (f"Choose from {listed}." if known else "")

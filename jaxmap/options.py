@@ -2,9 +2,11 @@
 
 import math
 import numbers
+import os
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxmap.names import choices
@@ -26,6 +28,9 @@ class Options:
     jacobian: bool = False
     errors: str = "auto"
     progress: bool | None = None
+    devices: Any = None
+    executor: Any = None
+    checkpoint: Any = None
 
     @classmethod
     def parse(cls, given: dict[str, Any]) -> "Options":
@@ -35,7 +40,8 @@ class Options:
         values = vars(cls(**given))
         dtype = _dtype(values["dtype"])
         tolerance = DEFAULT_TOLERANCE[dtype.name] if values["tolerance"] is None else values["tolerance"]
-        options = replace(cls(**given), dtype=dtype, tolerance=tolerance)
+        devices = [values["devices"]] if isinstance(values["devices"], jax.Device) else values["devices"]
+        options = replace(cls(**given), dtype=dtype, tolerance=tolerance, devices=devices)
 
         starts = options.starts
         listed = isinstance(starts, list | tuple) or np.ndim(starts) > 0
@@ -50,13 +56,35 @@ class Options:
             "jacobian": (isinstance(options.jacobian, bool | np.bool_), "True or False"),
             "errors": (isinstance(options.errors, str) and options.errors in ("auto", "none"), '"auto" or "none"'),
             "progress": (options.progress is None or isinstance(options.progress, bool), "True, False or None"),
+            "devices": (devices is None or _are_local_devices(devices), "one or more of jax.local_devices()"),
+            "executor": (
+                options.executor is None or hasattr(options.executor, "submit"),
+                "a concurrent.futures executor or a Dask Client",
+            ),
+            "checkpoint": (
+                isinstance(options.checkpoint, str | os.PathLike | None) and options.checkpoint != "",
+                "the path of a folder",
+            ),
         }
         for name, (holds, rule) in rules.items():
             if not holds:
                 raise ValueError(f"{name} is {getattr(options, name)!r}, but it must be {rule}.")
         if listed and options.init is not None:
             raise ValueError("init and a list of starts both say where to begin. Put init in the list.")
+        if devices is not None and options.executor is not None:
+            raise ValueError("devices and executor both say where to fit. An executor's workers use their own devices.")
         return options
+
+    def of_one_problem(self) -> "Options":
+        """Without what belongs to the job as a whole: where it runs, and arrays with a row for each problem."""
+        fixed = None if self.fixed is None else ()
+        return replace(self, init=None, starts=1, fixed=fixed, devices=None, executor=None, checkpoint=None)
+
+
+def _are_local_devices(given: Any) -> bool:
+    if not isinstance(given, list | tuple) or not given:
+        return False
+    return all(isinstance(device, jax.Device) and device.process_index == jax.process_index() for device in given)
 
 
 def _dtype(given: Any) -> np.dtype:

@@ -1,22 +1,26 @@
 """What a fit returns."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+import importlib
+import importlib.util
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxmap import uncertainty
+from jaxmap import archive, uncertainty
 from jaxmap.data.batch import Batch
+from jaxmap.model import Model
 from jaxmap.objective.coordinates import Layout
 from jaxmap.solvers.answer import Answer
 from jaxmap.status import Status
-from jaxmap.summary import summarise
+from jaxmap.summary import as_html, as_text, describe
 
-if TYPE_CHECKING:
-    import pandas
+_FRAMES = ("pandas", "polars")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,9 +35,11 @@ class Result:
     notes: tuple[str, ...] = ()  # for the summary
     batch: Batch | None = None  # the data, which are not stored with the result
     find_evidence: Callable[[], np.ndarray] | None = None
+    model: Model | None = None  # nor is the model
+    hyperparameters: dict[str, Any] = field(default_factory=dict)  # of `empirical_bayes` and `conjugate.ridge`
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"batch": None, "find_evidence": None}
+        return vars(self) | {"batch": None, "find_evidence": None, "model": None}
 
     def _shaped(self, array: Any) -> Any:
         return None if array is None else array.reshape(self.shape + array.shape[1:])[()]
@@ -137,33 +143,64 @@ class Result:
 
     def summary(self) -> str:
         """The estimates and, for each kind of failure, how many, which, and what to try."""
-        return summarise(self)
+        return as_text(describe(self))
 
-    def to_dict(self) -> dict[str, np.ndarray]:
-        """The columns of `to_frame`, which any data frame library can take."""
-        flat = self.flat
-        columns = list((self.labels or {}).items())
+    def to_dict(self, rows: slice = slice(None)) -> dict[str, np.ndarray]:
+        """The columns of `to_frame`, which any data frame library can take, for all or some of the problems."""
+        flat = jax.tree.map(lambda array: array[rows], self.flat)
+        columns = [(name, labels[rows]) for name, labels in (self.labels or {}).items()]
         if len(self.shape) > 1:
-            columns += [(f"index_{axis}", index.ravel()) for axis, index in enumerate(np.indices(self.shape))]
+            places = np.unravel_index(np.arange(*rows.indices(len(self.flat.status))), self.shape)
+            columns += [(f"index_{axis}", index) for axis, index in enumerate(places)]
         for index, name in enumerate(self.names):
             columns += [(name, flat.params[:, index]), (f"{name}_se", flat.std_errors[:, index])]
         optional = {"noise_scale": flat.noise_scale, "modes_found": flat.modes_found}
         columns += [(name, values) for name, values in optional.items() if values is not None]
         statuses = np.array([status.name.lower() for status in Status], object)[flat.status]
-        table: dict[str, Any] = {}
-        for name, values in [*columns, ("log_posterior", flat.log_posterior), ("status", statuses)]:
-            while name in table:
-                name += "_"
-            table[name] = values
-        return table
+        names, values = zip(*columns, ("log_posterior", flat.log_posterior), ("status", statuses), strict=True)
+        return dict(zip(distinct_names(names), values, strict=True))
 
-    def to_frame(self) -> "pandas.DataFrame":
-        """One row for each problem: its labels, `k` and `k_se` for each parameter, `log_posterior` and `status`."""
-        try:
-            import pandas
-        except ImportError as error:
-            raise ImportError("to_frame needs pandas. Install it, or use to_dict().") from error
-        return pandas.DataFrame(self.to_dict())
+    def to_frame(self, library: str | None = None) -> Any:
+        """One row for each problem: its labels, `k` and `k_se` for each parameter, `log_posterior` and `status`.
+
+        `library` is "pandas" or "polars". The default is the first of the two that is installed.
+        """
+        if library not in (None, *_FRAMES):
+            raise ValueError(f'library is {library!r}, but it must be "pandas" or "polars".')
+        wanted = [library] if library else _FRAMES
+        for name in filter(importlib.util.find_spec, wanted):
+            # Polars takes an array of objects for opaque, whatever they are, but reads the type of a list.
+            columns = {
+                k: v.tolist() if name == "polars" and v.dtype == object else v for k, v in self.to_dict().items()
+            }
+            return importlib.import_module(name).DataFrame(columns)
+        raise ImportError(f"to_frame needs {' or '.join(wanted)}. Install it, or use to_dict().")
+
+    def save(self, path: str | os.PathLike[str], *, evidence: bool = True) -> None:
+        """Write one file, whole or not at all, for `jaxmap.load`. `evidence=False` saves computing `log_evidence`."""
+        extras = self._extras()
+        if evidence or "log_evidence" in vars(self):
+            with contextlib.suppress(ValueError):  # this result has none
+                extras["log_evidence"] = np.reshape(self.log_evidence, -1)
+        archive.write(
+            path, archive.Archive(self.shape, self.layout, self.flat, self.ends, self.labels, self.notes, extras)
+        )
+
+    def _extras(self) -> dict[str, np.ndarray]:
+        return {f"hyperparameters/{name}": np.asarray(value) for name, value in self.hyperparameters.items()}
 
     def __repr__(self) -> str:
         return self.summary()
+
+    def _repr_html_(self) -> str:
+        return as_html(describe(self))
+
+
+def distinct_names(names: Iterable[str]) -> list[str]:
+    """A name that is taken gets an underscore."""
+    distinct: dict[str, None] = {}
+    for name in names:
+        while name in distinct:
+            name += "_"
+        distinct[name] = None
+    return list(distinct)

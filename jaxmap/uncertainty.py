@@ -11,16 +11,21 @@ from scipy import special
 
 from jaxmap.data.batch import Batch
 from jaxmap.engine.evaluation import evaluate
+from jaxmap.graphs import primitives
 from jaxmap.objective.coordinates import Layout
 from jaxmap.solvers.answer import Answer
 
 
-def interval(flat: Answer, ends: tuple[np.ndarray, np.ndarray], level: float) -> tuple[np.ndarray, np.ndarray]:
+def quantile(flat: Answer, level: float) -> Any:
+    """Half an interval's width, in standard errors: Student's t where the noise was estimated."""
     if not isinstance(level, numbers.Real) or not 0 < level < 1:
         raise ValueError(f"level is {level!r}, but it must lie between 0 and 1, such as 0.95.")
     freedom, tail = flat.degrees_of_freedom, (1 + level) / 2
-    quantile = special.ndtri(tail) if freedom is None else special.stdtrit(freedom, tail)[:, None]
-    x, half = np.asarray(flat.params), quantile * np.asarray(flat.std_errors)
+    return special.ndtri(tail) if freedom is None else special.stdtrit(freedom, tail)[:, None]
+
+
+def interval(flat: Answer, ends: tuple[np.ndarray, np.ndarray], level: float) -> tuple[np.ndarray, np.ndarray]:
+    x, half = np.asarray(flat.params), quantile(flat, level) * np.asarray(flat.std_errors)
 
     def end(move: np.ndarray, behind: np.ndarray, ahead: np.ndarray) -> np.ndarray:
         """How far a step of this size in log(behind / ahead) moves x, given the room on either side."""
@@ -49,7 +54,10 @@ def derive(batch: Batch, layout: Layout, flat: Answer, function: Callable[[Any, 
             lacking = jnp.any(unknown & (slopes != 0), -1) | unknown.all()
             return jnp.where(lacking, jnp.nan, jnp.sqrt(jnp.maximum(variance, 0)))
 
-        return values(point, data), jax.tree.map(errors, jax.jacrev(values)(point, data))
+        # Reverse mode would take a pass for each output, such as each point of a long curve.
+        closed = jax.make_jaxpr(values)(point, data)
+        forward = "custom_vjp_call" not in primitives(closed) and sum(a.size for a in closed.out_avals) > point.size
+        return values(point, data), jax.tree.map(errors, (jax.jacfwd if forward else jax.jacrev)(values)(point, data))
 
     if flat.covariance is None:
         found = evaluate(batch, values, flat.params)

@@ -15,6 +15,7 @@ from jaxmap.data.batch import array_batch
 from jaxmap.engine.job import Job
 from jaxmap.engine.kernels import Kernel
 from jaxmap.engine.lanes import run_lanes
+from jaxmap.engine.pieces import Piece
 from jaxmap.options import Options
 
 
@@ -78,13 +79,15 @@ def test_every_solver_lowers_for_cuda_with_tf32_off(solver, monkeypatch):
 
     def lower(kernel, common, inputs):
         with jaxmap.objective.tracing.precision(kernel.dtype):
-            traced = jax.jit(lambda *given: kernel.program(*given)).trace(common, kernel.inputs, np.int32(1))
+            shapes = kernel.shapes(kernel.program.sizes)
+            traced = jax.jit(lambda *given: kernel.program(*given)).trace(common, shapes, np.int32(1))
             raise Lowered(kernel.program.sizes.lanes, traced.lower(lowering_platforms=("cuda",)).as_text())
 
     monkeypatch.setattr(Kernel, "__call__", lower)
+    monkeypatch.setattr(jax, "device_put", lambda values, device: values)
     job = Job(CURVE, array_batch({"y": Y}, None, 1, None), Options.parse({"solver": solver, "dtype": "float32"}))
     with pytest.raises(Lowered) as caught:
-        job.fitters[0](range(5000), Card())
+        job.fitters[0].fit(job.read(Piece(0, range(5000), range(5000))), Card())
     lanes, text = caught.value.args
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert lanes >= 5000
@@ -107,7 +110,7 @@ def test_a_job_does_not_pin_its_programs():
     job = Job(jaxmap.Model(lambda x, d: -(x**2), init=1.0), array_batch({"y": Y}, None, 1, None), Options.parse({}))
     job.run()
     (kernel,) = job.fitters[0]._kernels.values()
-    assert kernel._slot().executable
+    assert kernel._slots
     jaxmap.engine.kernels._slot.cache_clear()
-    assert kernel._slot() is None
+    assert not kernel._slots
     assert not job.run().status.any()

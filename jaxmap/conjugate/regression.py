@@ -2,14 +2,14 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from jaxmap.conjugate.common import LOG_TWO_PI, argument, numbers, pack, statuses
 from jaxmap.conjugate.scales import learn_scales
-from jaxmap.engine.workers import core_count
+from jaxmap.engine.devices import core_count
 from jaxmap.result import Result
 from jaxmap.status import Status
 
@@ -18,7 +18,8 @@ _CACHED = 2**14  # targets handled at a time
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RidgeResult(Result):
-    hyperparameters: dict[str, Any] = field(default_factory=dict)  # `noise_scale` and `prior_scale`, given or learned
+    """Its `hyperparameters` are `noise_scale` and `prior_scale`, given or learned."""
+
     root: Any = None  # W with W W' the covariance, which stays accurate where the covariance itself does not
 
     def predict(self, design: Any, *, noise: bool = False) -> tuple[np.ndarray, np.ndarray]:
@@ -29,6 +30,9 @@ class RidgeResult(Result):
         variance = np.sum((design @ self.root) ** 2, -1) + noise * self.hyperparameters["noise_scale"][..., None] ** 2
         mean = _times(design, self.params["weights"])
         return mean, np.where(self.converged[..., None], variance, np.full_like(mean, np.nan))
+
+    def _extras(self) -> dict[str, np.ndarray]:
+        return super()._extras() | {"root": self.root}
 
 
 @np.errstate(all="ignore")

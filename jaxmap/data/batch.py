@@ -6,12 +6,14 @@ Problems are known by their `ids`, which are their places in the flattened batch
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxmap.data.entries import as_entries, as_flags, require_distinct
+from jaxmap.data.stored import StoredArray
 from jaxmap.objective.padding import ROW_COUNT
 
 Ids = range | np.ndarray
@@ -24,6 +26,8 @@ def as_index(ids: Ids) -> Any:
 
 def take(array: Any, ids: Ids, shape: tuple[int, ...]) -> np.ndarray:
     """The rows of an array that leads with the problem axes. The whole of it is never copied."""
+    if isinstance(array, StoredArray):
+        return array.take(ids)
     if len(shape) == 1:
         return np.asarray(array[as_index(ids)])
     return array[np.unravel_index(np.asarray(ids), shape)] if shape else array[None]
@@ -45,11 +49,12 @@ class Rows:
 class Batch:
     shape: tuple[int, ...]  # () for a lone problem
     ids: Ids  # of the problems to fit
-    own: dict[str, np.ndarray]  # entries that lead with the problem axes
+    own: dict[str, Any]  # entries that lead with the problem axes
     shared: dict[str, np.ndarray]
     rows: Rows | None = None
     groups: Mapping[str, np.ndarray] | None = None
     unusable: dict[str, str] = field(default_factory=dict)  # why a column of a table is not an entry
+    scratch: Path | None = None  # a folder for large results, if the data came through one
 
     @property
     def count(self) -> int:
@@ -90,23 +95,32 @@ def _padded_widths(lengths: np.ndarray, limit: int | None) -> np.ndarray:
 
 
 @dataclass(frozen=True)
+class Form:
+    """All that a part's problems have in common. It holds none of their own data, so it can travel to a worker."""
+
+    examples: dict[str, jax.ShapeDtypeStruct]  # the shape and stored type of each entry that one problem sees
+    shared: dict[str, np.ndarray]
+    row_names: tuple[str, ...]
+    shortest: int | None
+    count: int | None  # of problems, or `None` for a lone one
+    unusable: dict[str, str]
+
+
+@dataclass(frozen=True)
 class Part:
     batch: Batch
     ids: Ids
     width: int  # the number of rows, if the batch has them
     shortest: int | None = None  # the fewest real rows, if some rows are padding
 
-    @property
-    def row_names(self) -> Collection[str]:
-        return self.batch.rows.examples if self.batch.rows else ()
-
-    def examples(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """The shape and stored type of each entry that one problem sees."""
-        batch, describe = self.batch, jax.ShapeDtypeStruct
-        examples = {name: describe(a.shape, a.dtype) for name, a in batch.shared.items()}
-        examples |= {name: describe(a.shape[len(batch.shape) :], a.dtype) for name, a in batch.own.items()}
-        rows = batch.rows.examples if batch.rows else {}
-        return examples | {name: describe((self.width, *a.shape), a.dtype) for name, a in rows.items()}
+    def form(self) -> Form:
+        batch, rows = self.batch, self.batch.rows.examples if self.batch.rows else {}
+        shapes = {name: (a.shape, a.dtype) for name, a in batch.shared.items()}
+        shapes |= {name: (a.shape[len(batch.shape) :], a.dtype) for name, a in batch.own.items()}
+        shapes |= {name: ((self.width, *a.shape), a.dtype) for name, a in rows.items()}
+        examples = {name: jax.ShapeDtypeStruct(s, dtype.newbyteorder("=")) for name, (s, dtype) in shapes.items()}
+        count = len(self.ids) if batch.shape else None
+        return Form(examples, batch.shared, tuple(rows), self.shortest, count, batch.unusable)
 
     def read(self, names: Collection[str], ids: Ids) -> dict[str, np.ndarray]:
         """Entries that are not shared, for some of the part's problems."""
@@ -138,10 +152,10 @@ def lone_batch(data: Any) -> Batch:
 
 
 def array_batch(data: Any, shared: Any, batch_ndim: int, where: Any) -> Batch:
-    own, common = as_entries(data, "data"), as_entries(shared, "shared")
-    require_distinct(own, common)
     if isinstance(batch_ndim, bool) or not isinstance(batch_ndim, int | np.integer) or batch_ndim < 1:
         raise ValueError(f"batch_ndim is {batch_ndim!r}, but it must be a whole number, 1 or more.")
+    own, common = as_entries(data, "data", batch_ndim), as_entries(shared, "shared")
+    require_distinct(own, common)
     if not own:
         raise ValueError("data is empty. It needs at least one array that leads with the problem axis.")
     first = max(own, key=lambda name: own[name].ndim)

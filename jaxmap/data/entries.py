@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmap.data.stored import StoredArray, is_stored
+
 
 def as_columns(given: Any, role: str) -> dict[str, Any]:
     """A dict or a data frame, as a dict with string keys."""
@@ -35,12 +37,13 @@ def as_numbers(value: Any) -> np.ndarray | None:
     return array if array.dtype.kind in "biuf" or array.dtype.name == "bfloat16" else None
 
 
-def as_entries(given: Any, role: str) -> dict[str, np.ndarray]:
+def as_entries(given: Any, role: str, problem_axes: int = 0) -> dict[str, Any]:
+    """NumPy arrays. An array on disk that leads with problem axes stays there."""
     entries = {}
     for name, value in as_columns(given, role).items():
         if isinstance(value, jax.core.Tracer):
             raise TypeError(f"{role}[{name!r}] is being traced by JAX. Under jit, vmap or grad, use jaxmap.mode.")
-        array = as_numbers(value)
+        array = StoredArray(value, problem_axes) if problem_axes and is_stored(value) else as_numbers(value)
         if array is None:
             raise TypeError(
                 f"{role}[{name!r}] is not a rectangular array of real numbers. Encode labels as integers, give each "

@@ -47,13 +47,23 @@ def grouped_batch(table: Any, by: str | Iterable[str], shared: Any, per_group: s
                 f"The per_group column {name!r} varies within the group {group}. Take it out of per_group."
             )
 
+    rows = rows_of_groups(numbers, firsts, lengths, order)
+    return Batch((len(firsts),), range(len(firsts)), own, common, rows, groups, unusable)
+
+
+def rows_of_groups(
+    columns: dict[str, np.ndarray], firsts: np.ndarray, lengths: np.ndarray, order: np.ndarray | None = None
+) -> Rows | None:
+    """Each group is a run of rows of the columns, as they stand or when taken in `order`."""
+
     def places(ids: Ids, count: int) -> np.ndarray:
         index = as_index(ids)
-        return order[firsts[index, None] + np.minimum(np.arange(count), lengths[index, None] - 1)]
+        sorted_places = firsts[index, None] + np.minimum(np.arange(count), lengths[index, None] - 1)
+        return sorted_places if order is None else order[sorted_places]
 
-    examples = {name: jax.ShapeDtypeStruct(array.shape[1:], array.dtype) for name, array in numbers.items()}
-    rows = Rows(lengths, int(lengths.max(initial=1)), examples, places, lambda name, _, at: numbers[name][at], False)
-    return Batch((len(firsts),), range(len(firsts)), own, common, rows if numbers else None, groups, unusable)
+    examples = {name: jax.ShapeDtypeStruct(array.shape[1:], array.dtype) for name, array in columns.items()}
+    rows = Rows(lengths, int(lengths.max(initial=1)), examples, places, lambda name, _, at: columns[name][at], False)
+    return rows if columns else None
 
 
 def _column_names(given: str | Iterable[str], columns: dict[str, Any], role: str) -> list[str]:

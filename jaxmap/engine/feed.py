@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxmap.data.batch import Batch, Part
+from jaxmap.data.batch import Batch, Form, Part
 from jaxmap.engine.sizing import Sizes, choose_sizes
-from jaxmap.names import choices
+from jaxmap.names import UnknownName, choices
 from jaxmap.objective.padding import ROW_COUNT, RowsMix, trace_padded
 from jaxmap.objective.posterior import Tracer
 from jaxmap.objective.tracing import Traced, precision, trace
@@ -20,41 +20,39 @@ Built = TypeVar("Built")
 class Feed:
     """The entries of a part, in the types in which some traced functions take them."""
 
-    def __init__(self, part: Part, dtype: np.dtype, integers: Collection[str]) -> None:
-        self.part, self.dtype = part, dtype
+    def __init__(self, form: Form, dtype: np.dtype, integers: Collection[str]) -> None:
+        self.form, self.dtype = form, dtype
         self.examples = {
             name: jax.ShapeDtypeStruct(a.shape, _working_type(a.dtype, dtype, name in integers))
-            for name, a in part.examples().items()
+            for name, a in form.examples.items()
         }
 
     def trace(self, function: Callable[[Any, Any], Any], params: Any) -> Traced:
-        part = self.part
+        form = self.form
         try:
             with precision(self.dtype):
-                if part.shortest is None:
+                if form.shortest is None:
                     return trace(function, params, self.examples)
-                return trace_padded(function, params, self.examples, part.row_names, part.shortest)
+                return trace_padded(function, params, self.examples, form.row_names, form.shortest)
         except KeyError as error:
             name = error.args[0] if error.args else None
-            if name in part.batch.unusable:
-                raise TypeError(f"The model reads the column {name!r}, but {part.batch.unusable[name]}.") from error
+            if name in form.unusable:
+                raise TypeError(f"The model reads the column {name!r}, but {form.unusable[name]}.") from error
             known = [*self.examples, *(params if isinstance(params, dict) else ())]
-            raise ValueError(
-                f"The model reads {name!r}, which is in neither data nor params. {choices(name, known)}"
-            ) from error
+            message = f"The model reads {name!r}, which is in neither data nor params. {choices(name, known)}"
+            raise UnknownName(message, name) from error
 
     def shared(self, reads: Collection[str]) -> dict[str, np.ndarray]:
         with np.errstate(over="ignore"):
-            return {n: np.asarray(a, self.examples[n].dtype) for n, a in self.part.batch.shared.items() if n in reads}
+            return {n: np.asarray(a, self.examples[n].dtype) for n, a in self.form.shared.items() if n in reads}
 
     def own(self, reads: Collection[str]) -> dict[str, jax.ShapeDtypeStruct]:
         examples = self.examples | {ROW_COUNT: jax.ShapeDtypeStruct((), np.int32)}
-        return {name: examples[name] for name in reads if name not in self.part.batch.shared}
+        return {name: examples[name] for name in reads if name not in self.form.shared}
 
     def sizes(self, functions: list[Traced], size: int, device: Any) -> Sizes:
         own = self.own({name for function in functions for name in function.graph.reads})
-        elements, batch = sum(math.prod(a.shape) for a in own.values()), self.part.batch
-        return choose_sizes(functions, size, elements, len(self.part.ids) if batch.shape else None, device)
+        return choose_sizes(functions, size, sum(math.prod(a.shape) for a in own.values()), self.form.count, device)
 
 
 def _working_type(stored: np.dtype, dtype: np.dtype, integer: bool) -> np.dtype:
@@ -63,14 +61,14 @@ def _working_type(stored: np.dtype, dtype: np.dtype, integer: bool) -> np.dtype:
     return stored if stored == np.bool_ else dtype
 
 
-def build(part: Part, dtype: np.dtype, params: Any, make: Callable[[Tracer], Built]) -> tuple[Feed, Built]:
+def build(form: Form, dtype: np.dtype, params: Any, make: Callable[[Tracer], Built]) -> tuple[Feed, Built]:
     """Trace with whole numbers as floats, so that they cannot overflow, but for those that must stay integers."""
 
     def attempt(integers: Collection[str]) -> tuple[Feed, Built]:
-        feed = Feed(part, dtype, integers)
+        feed = Feed(form, dtype, integers)
         return feed, make(lambda function: feed.trace(function, params))
 
-    integers = {name for name, example in part.examples().items() if example.dtype.kind in "iu"}
+    integers = {name for name, example in form.examples.items() if example.dtype.kind in "iu"}
     try:
         return attempt(())
     except Exception:

@@ -1,12 +1,14 @@
 """Fitting a chunk of problems to the end: every start, and every attempt that is needed."""
 
+import functools
 import threading
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxmap.data.batch import Ids, Part
+from jaxmap.data.batch import Form
 from jaxmap.engine.attempts import Attempt, find_solver, plan_attempts
 from jaxmap.engine.feed import Feed, build
 from jaxmap.engine.kernels import Kernel
@@ -16,58 +18,91 @@ from jaxmap.engine.starts import Start, StartReader
 from jaxmap.model import Model
 from jaxmap.objective.posterior import Posterior, trace_posterior
 from jaxmap.objective.support import Support
+from jaxmap.objective.tracing import precision
 from jaxmap.options import Options
 from jaxmap.solvers.answer import Answer
 from jaxmap.status import Status
 
 
-class Fitter:
-    """A model traced for one part of a batch. Threads may share it."""
+class Chunk(NamedTuple):
+    """Some problems of one part, with all that a `Fitter` needs to know of them."""
 
-    def __init__(self, model: Model, support: Support, starts: list[Start], part: Part, options: Options) -> None:
-        self.model, self.support, self.part, self.options = model, support, part, options
+    size: int
+    data: dict[str, np.ndarray]
+    starts: list[dict[str, np.ndarray]]  # for each start, the values that the problems have of their own
+    shared: dict[str, np.ndarray]  # entries whose values differ from those of the part's form
+
+    def take(self, rows: np.ndarray) -> "Chunk":
+        data, starts = jax.tree.map(lambda a: a[rows], (self.data, self.starts))
+        return Chunk(len(rows), data, starts, self.shared)
+
+
+class Fitter:
+    """A model traced for one part of a batch. Threads may share it, and a pickled one is traced again."""
+
+    def __init__(self, model: Model, support: Support, starts: list[Start], form: Form, options: Options) -> None:
+        self.model, self.support, self.form, self.options = model, support, form, options
         self.solver = find_solver(model, options)
         self._lock = threading.RLock()
         self._traced: dict[np.dtype, tuple[Feed, Posterior]] = {}
         self._kernels: dict[Any, Kernel] = {}
-        self.posterior = self.traced(options.dtype)[1]
-        self.starts = [StartReader(start, support.layout, part) for start in starts]
+        self._placed: dict[Any, tuple[Posterior, dict[str, Any]]] = {}
+        feed, self.posterior = self.traced(options.dtype)
+        self.starts = [StartReader(start, support.layout, form) for start in starts]
         self.attempts = plan_attempts(self.solver, self.posterior, options)
         self.has_errors = options.errors != "none" and self.attempts[0].finish.dense
+        self.needs = set(feed.own(self.posterior.reads)).union(*(s.evaluator.own for s in self.starts if s.evaluator))
+
+    def __reduce__(self) -> Any:
+        return Fitter, (self.model, self.support, [reader.start for reader in self.starts], self.form, self.options)
 
     def traced(self, dtype: np.dtype) -> tuple[Feed, Posterior]:
         with self._lock:
             if dtype not in self._traced:
-                self._traced[dtype] = build(
-                    self.part,
-                    dtype,
-                    self.support.layout.example(dtype),
-                    lambda trace: trace_posterior(
-                        self.model, self.support, getattr(self.solver, "update", None), trace
-                    ),
-                )
+                update = getattr(self.solver, "update", None)
+                make = functools.partial(trace_posterior, self.model, self.support, update)
+                self._traced[dtype] = build(self.form, dtype, self.support.layout.example(dtype), make)
             return self._traced[dtype]
 
     def sizes(self, dtype: np.dtype, device: Any) -> Sizes:
         feed, posterior = self.traced(dtype)
         return feed.sizes(posterior.functions, self.support.layout.size, device)
 
-    def __call__(self, ids: Ids, device: Any) -> Answer:
-        rivals = [self.refit(ids, start(ids, device), device, start.start.jitter) for start in self.starts]
+    def kernel(self, key: Hashable, make: Callable[[Sizes], Any], inputs: Any, dtype: np.dtype, device: Any) -> Kernel:
+        """The kernel known by `key`, whose program `make` gives the first time."""
+        with self._lock:
+            if (key, dtype, device) not in self._kernels:
+                self._kernels[key, dtype, device] = Kernel(make(self.sizes(dtype, device)), inputs, dtype, device)
+            return self._kernels[key, dtype, device]
+
+    def placed(self, chunk: Chunk, dtype: np.dtype, device: Any) -> tuple[Posterior, dict[str, Any]]:
+        """The posterior and the shared entries that it reads. They are copied to each device once."""
+        feed, posterior = self.traced(dtype)
+        with self._lock, precision(dtype):
+            if (dtype, device) not in self._placed:
+                self._placed[dtype, device] = jax.device_put((posterior, feed.shared(posterior.reads)), device)
+        posterior, shared = self._placed[dtype, device]
+        return posterior, shared | chunk.shared
+
+    def fit(self, chunk: Chunk, device: Any) -> Answer:
+        rivals = [
+            self.refit(chunk, start(own, chunk.data, chunk.size, device), device, start.start.jitter)
+            for start, own in zip(self.starts, chunk.starts, strict=True)
+        ]
         return rivals[0] if len(rivals) == 1 else _highest_mode(rivals, self.options.tolerance)
 
-    def refit(self, ids: Ids, points: np.ndarray, device: Any, jitter: np.ndarray | None = None) -> Answer:
+    def refit(self, chunk: Chunk, points: np.ndarray, device: Any, jitter: np.ndarray | None = None) -> Answer:
         """From one start, given as the flattened parameters of each problem."""
         (first, *others), limit = self.attempts, self.options.max_steps
         jitter = np.zeros(self.posterior.coordinates.size) if jitter is None else jitter
-        answer = self._run(first, ids, points, jitter, np.zeros(len(ids), np.int32), device)
+        answer = self._run(first, chunk, points, jitter, np.zeros(chunk.size, np.int32), device)
         for attempt in others:
             if not answer.status.any():
                 break
             failing = np.flatnonzero(np.isin(answer.status, attempt.retries) & (answer.steps < (limit or np.inf)))
             if len(failing):
                 old = jax.tree.map(lambda a, rows=failing: a[rows], answer)
-                new = self._run(attempt, np.asarray(ids)[failing], points[failing], jitter, old.steps, device)
+                new = self._run(attempt, chunk.take(failing), points[failing], jitter, old.steps, device)
                 # Of two failures, the later stands unless the earlier got higher, or the later has no diagnosis.
                 as_high = ~(new.objective > old.objective + _tie(old.objective))
                 informative = (new.status != Status.MAX_STEPS) | (old.status == Status.MAX_STEPS)
@@ -80,19 +115,17 @@ class Fitter:
         return answer
 
     def _run(
-        self, attempt: Attempt, ids: Ids, points: np.ndarray, jitter: np.ndarray, spent: np.ndarray, device: Any
+        self, attempt: Attempt, chunk: Chunk, points: np.ndarray, jitter: np.ndarray, spent: np.ndarray, device: Any
     ) -> Answer:
         options, dtype = self.options, attempt.dtype
         feed, posterior = self.traced(dtype)
-        own, key = feed.own(posterior.reads), (attempt.search, attempt.finish, dtype, device)
-        with self._lock:
-            if key not in self._kernels:
-                program = Fit(attempt.search, attempt.finish, self.has_errors, self.sizes(dtype, device))
-                inputs = Inputs(own, jax.ShapeDtypeStruct(points.shape[1:], dtype), jax.ShapeDtypeStruct((), np.int32))
-                self._kernels[key] = Kernel(program, inputs, dtype, device)
-        common = attempt.common(posterior, feed.shared(posterior.reads), options, jitter)
+        own = feed.own(posterior.reads)
+        inputs = Inputs(own, jax.ShapeDtypeStruct(points.shape[1:], dtype), jax.ShapeDtypeStruct((), np.int32))
+        program = functools.partial(Fit, attempt.search, attempt.finish, self.has_errors)
+        kernel = self.kernel((attempt.search, attempt.finish), program, inputs, dtype, device)
+        common = attempt.common(*self.placed(chunk, dtype, device), options, jitter)
         steps = attempt.max_steps(options) - spent * bool(options.max_steps)
-        return self._kernels[key](common, Inputs(self.part.read(own, ids), points, steps))
+        return kernel(common, Inputs({name: chunk.data[name] for name in own}, points, steps))
 
 
 def _where(rows: np.ndarray, chosen: Answer, other: Answer) -> Answer:

@@ -2,45 +2,62 @@
 
 import functools
 import itertools
+import math
+import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxmap.data.batch import Batch, Ids, as_index
+from jaxmap.data.batch import Batch, take
 from jaxmap.data.masks import masked_batches
+from jaxmap.engine.answers import blank_answers
 from jaxmap.engine.attempts import find_solver
+from jaxmap.engine.checkpoint import Checkpoint
+from jaxmap.engine.cluster import RemoteWorkers
+from jaxmap.engine.devices import LocalWorkers, default_devices
 from jaxmap.engine.evaluation import FLOAT64, evaluate
 from jaxmap.engine.feed import for_each_part
-from jaxmap.engine.fitter import Fitter
+from jaxmap.engine.fitter import Chunk, Fitter
+from jaxmap.engine.pieces import Cutter, Piece
 from jaxmap.engine.starts import find_layout, given_leaves, plan_starts
-from jaxmap.engine.workers import default_device, run_tasks, split, thread_count
+from jaxmap.engine.threads import run_tasks
 from jaxmap.model import Model
 from jaxmap.objective.coordinates import flatten
 from jaxmap.objective.support import Support
 from jaxmap.objective.tracing import precision
 from jaxmap.options import Options
 from jaxmap.solvers.answer import Answer
-from jaxmap.status import Status
 
 _PARTS_AT_ONCE = 4
+_PIECE_SECONDS, _PIECE_BYTES = 0.5, 2**23  # for a piece that is written to a file or sent to a worker
 
 
 class Job:
-    """Everything that can raise does so in the constructor."""
+    """A caller's mistake raises in the constructor."""
 
     def __init__(self, model: Model, batch: Batch, options: Options) -> None:
         if not isinstance(model, Model):
             raise TypeError(f"model must be a jaxmap.Model, not {type(model).__name__}.")
         find_solver(model, options)
-        self.model, self.batch, self.options, self.device = model, batch, options, default_device()
-        self.layout = find_layout(model.init, batch.whole())
+        self.model, self.batch, self.options = model, batch, options
+        self.layout = find_layout(model.init, batch.whole().form())
         self.support = Support(model, self.layout, given_leaves("fixed", options.fixed, self.layout), options.jacobian)
         if not self.support.coordinates().size:
             raise ValueError("fixed holds every parameter, so there is nothing to fit. Leave at least one free.")
-        starts = plan_starts(model.init, options, self.support, batch)
-        parts = for_each_part(batch, lambda part: Fitter(model, self.support, starts, part, options))
-        self.fitters = [fitter for _, fitter in parts if fitter]
+        starts = [start.split(self.layout) for start in plan_starts(model.init, options, self.support, batch)]
+        common, self._own_starts = [start for start, _ in starts], [own for _, own in starts]
+        built = for_each_part(
+            batch, lambda part: Fitter(model, self.support, common, part.form(), options.of_one_problem())
+        )
+        self.parts, self.fitters = [part for part, fitter in built if fitter], [fitter for _, fitter in built if fitter]
+        self._devices = options.devices or default_devices()
+        self.workers = (
+            LocalWorkers(self.fitters, self._devices)
+            if options.executor is None
+            else RemoteWorkers(self.fitters, options.executor)
+        )
 
     @classmethod
     def masked(cls, model: Model, unmasked: Batch, mask: Any, options: Options) -> "Job":
@@ -56,71 +73,68 @@ class Job:
         cls(model, unmasked, options)  # an error that has nothing to do with the mask shows here
         batch, cause = failures[0]
         raise ValueError(
-            f"mask= shortens the entries {list(batch.whole().row_names)} along their first axis, and the model then "
-            f"fails: {cause}\nPass each array that has a value per observation in data or shared, with the "
+            f"mask= shortens the entries {list(batch.whole().form().row_names)} along their first axis, and the model "
+            f"then fails: {cause}\nPass each array that has a value per observation in data or shared, with the "
             "observations first, and do not close over it or fix its length."
         ) from cause
 
-    def run(self) -> Answer:
+    def run(self, *, covariance: bool = True) -> Answer:
         """The answers of all the problems, in the order of their ids."""
-        answers = self._blank_answers()
+        checkpoint = self.options.checkpoint and Checkpoint(self.options.checkpoint, self.fitters, self.ends)
+        folder: Path | None = checkpoint.folder if checkpoint else self.batch.scratch
+        answers = blank_answers(self.batch, self.fitters[0], sum(len(p.ids) for p in self.parts), covariance, folder)
 
-        def fit(fitter: Fitter, ids: Ids) -> None:
-            for whole, rows in zip(answers, fitter(ids, self.device), strict=True):
+        def fit(piece: Piece) -> None:
+            chunk = self.read(piece)
+            compute = functools.partial(self.workers.run, Fitter.fit, piece.part, chunk)
+            found = checkpoint.recall(piece, chunk, compute) if checkpoint else compute()
+            for whole, rows in zip(answers, found, strict=True):
                 if whole is not None and rows is not None:
-                    whole[as_index(ids)] = rows
+                    whole[piece.index] = rows
 
-        self.for_each_chunk(fit, self.options.progress)
+        try:
+            self.for_each_piece(fit, checkpoint=checkpoint)
+        except BaseException as error:
+            if checkpoint:
+                error.add_note(f"Finished chunks are kept in {folder}. Run the job again to do the rest.")
+            raise
         return answers
 
-    def for_each_chunk(self, work: Callable[[Fitter, Ids], None], progress: bool | None, stride: int = 1) -> None:
-        """Run `work` on every core, over every problem or over every `stride`th one."""
-        threads = thread_count(self.device)
+    def read(self, piece: Piece) -> Chunk:
+        ids, shape = piece.ids, self.batch.shape
+        starts = [{name: take(values, ids, shape) for name, values in own.items()} for own in self._own_starts]
+        return Chunk(len(ids), self.parts[piece.part].read(self.fitters[piece.part].needs, ids), starts, {})
 
-        def task(fitter: Fitter, ids: Ids) -> int:
-            work(fitter, ids)
-            return len(ids)
+    def for_each_piece(
+        self, visit: Callable[[Piece], None], stride: int = 1, checkpoint: Checkpoint | None = None
+    ) -> None:
+        """Call `visit` from many threads, over every problem or over every `stride`th one."""
+        width, seconds = self.workers.width, _PIECE_SECONDS if checkpoint or self.workers.remote else 0
 
-        def tasks(fitter: Fitter) -> Iterator[Callable[[], int]]:
-            chunks = split(fitter.part.ids[::stride], fitter.sizes(self.options.dtype, self.device), threads)
-            return (functools.partial(task, fitter, ids) for ids in chunks)
+        def task(cutter: Cutter, piece: Piece) -> int:
+            began = time.perf_counter()
+            visit(piece)
+            cutter.record(len(piece.ids), time.perf_counter() - began)
+            return len(piece.ids)
+
+        def tasks(part: int) -> Iterator[Callable[[], int]]:
+            fitter, ids = self.fitters[part], self.parts[part].ids[::stride]
+            own = fitter.traced(self.options.dtype)[0].own(fitter.needs).values()
+            elements = max(sum(math.prod(a.shape) for a in own), (self.layout.size + 2) ** 2)
+            cutter = Cutter(fitter.sizes(self.options.dtype, self._devices[0]), seconds, _PIECE_BYTES // 8 // elements)
+            for span in cutter.spans(len(ids), width, checkpoint.spans(part) if checkpoint else ()):
+                yield functools.partial(task, cutter, Piece(part, span, ids[span.start : span.stop]))
 
         # A few parts at a time take turns, so that the threads compile different programs at once.
-        few = (self.fitters[first : first + _PARTS_AT_ONCE] for first in range(0, len(self.fitters), _PARTS_AT_ONCE))
+        parts = range(len(self.parts))
+        few = (parts[first : first + _PARTS_AT_ONCE] for first in parts[::_PARTS_AT_ONCE])
         turns = (task for some in few for turn in itertools.zip_longest(*map(tasks, some)) for task in turn)
-        run_tasks(filter(None, turns), sum(len(f.part.ids) for f in self.fitters), threads, progress)
+        try:
+            run_tasks(filter(None, turns), sum(len(part.ids) for part in self.parts), width, self.options.progress)
+        finally:
+            self.workers.cancel()
 
-    def _blank_answers(self) -> Answer:
-        count, size, options, first = self.batch.count, self.layout.size, self.options, self.fitters[0]
-        everyone = sum(len(fitter.part.ids) for fitter in self.fitters) == count
-
-        def floats(*shape: int, wanted: Any = True) -> Any:
-            if wanted:
-                return (
-                    np.empty((count, *shape), options.dtype)
-                    if everyone
-                    else np.full((count, *shape), np.nan, options.dtype)
-                )
-
-        status = np.full(count, Status.SKIPPED, np.int8)
-        status[as_index(self.batch.ids)] = Status.NON_FINITE
-        blank: dict[str, Any] = {
-            "params": floats(size),
-            "std_errors": floats(size),
-            "covariance": floats(size, size, wanted=first.has_errors),
-            "at_bound": np.zeros((count, size), bool),
-            "log_likelihood": floats(),
-            "log_posterior": floats(),
-            "objective": None,
-            "status": status,
-            "steps": np.zeros(count, np.int32),
-            "noise_scale": floats(wanted=first.posterior.misfit),
-            "degrees_of_freedom": floats(wanted=first.posterior.misfit),
-            "lowered": np.zeros(count, bool) if first.posterior.update else None,
-            "modes_found": np.zeros(count, np.int32) if len(first.starts) > 1 else None,
-        }
-        return Answer(**blank)
-
+    @functools.cached_property
     def ends(self) -> tuple[np.ndarray, np.ndarray]:
         """The lowest and highest values of the flattened parameters: one row for all problems, or one for each."""
         support, names = self.support, list(self.layout.shapes)
@@ -130,7 +144,7 @@ class Job:
         def ends(_: Any, data: Any) -> Any:
             return tuple(map(flatten, zip(*(support.ends(name, data) for name in names), strict=True)))
 
-        if all(support.entries(name) <= self.batch.shared.keys() for name in names):
+        if all(support.is_settled_by(name, self.batch.shared) for name in names):
             with precision(FLOAT64):
                 low, high = ends(None, self.batch.shared)
                 return np.asarray(low)[None], np.asarray(high)[None]

@@ -4,8 +4,9 @@ import functools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ import numpy as np
 from jaxmap import xla
 from jaxmap.engine.callbacks import CALLBACKS, in_words
 from jaxmap.engine.lapack import ROUTINES, in_small_batches
+from jaxmap.engine.sizing import Sizes
 from jaxmap.graphs import primitives, replace_everywhere, replay
 from jaxmap.objective.tracing import precision
 
@@ -27,39 +29,53 @@ class Kernel:
     """
 
     def __init__(self, program: Any, inputs: Any, dtype: np.dtype, device: Any) -> None:
-        self.program, self.dtype, self.device = program, dtype, device
-        capacity = program.sizes.capacity
-        self.inputs = jax.tree.map(lambda a: jax.ShapeDtypeStruct((capacity, *a.shape), a.dtype), inputs)
-        self._slot: Callable[[], _Slot | None] = lambda: None  # a weak reference, so that the cache can drop it
+        self.program, self.inputs, self.dtype, self.device = program, inputs, dtype, device
+        self._slots = weakref.WeakValueDictionary[Sizes, _Slot]()  # weak, so that the cache can drop them
 
     def __call__(self, common: Any, inputs: Any) -> Any:
-        leaves, capacity = jax.tree.leaves(inputs), self.program.sizes.capacity
+        """If the device runs out of memory, this call and all later ones go on with half the lanes."""
+        while True:
+            program = self.program
+            try:
+                return self._run_all(program, common, jax.tree.leaves(inputs))
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error):
+                    raise
+                if program.sizes.capacity == 1:
+                    raise MemoryError(f"A single problem does not fit in the memory of {self.device}.") from error
+                self.program = replace(program, sizes=program.sizes.halved())
+
+    def shapes(self, sizes: Sizes) -> Any:
+        return jax.tree.map(lambda a: jax.ShapeDtypeStruct((sizes.capacity, *a.shape), a.dtype), self.inputs)
+
+    def _run_all(self, program: Any, common: Any, leaves: list[np.ndarray]) -> Any:
+        sizes = program.sizes
         with precision(self.dtype), jax.default_device(self.device):
-            slot = self._slot() or self._compiled(common)
-            self._slot = weakref.ref(slot)
+            slot = self._slots[sizes] = self._slots.get(sizes) or self._compiled(program, common)
             pieces = [
-                self._run(slot.executable, common, [a[i : i + capacity] for a in leaves])
-                for i in range(0, len(leaves[0]), capacity)
+                self._run(slot.executable, sizes, common, [a[i : i + sizes.capacity] for a in leaves])
+                for i in range(0, len(leaves[0]), sizes.capacity)
             ]
         return jax.tree.map(lambda *arrays: np.concatenate(arrays), *pieces) if len(pieces) > 1 else pieces[0]
 
-    def _run(self, executable: Any, common: Any, leaves: list[np.ndarray]) -> Any:
-        count, lanes = len(leaves[0]), self.program.sizes.lanes
-        with _staging(jax.tree.leaves(self.inputs)) as buffers, np.errstate(over="ignore"):
+    def _run(self, executable: Any, sizes: Sizes, common: Any, leaves: list[np.ndarray]) -> Any:
+        count, (shapes, tree) = len(leaves[0]), jax.tree.flatten(self.shapes(sizes))
+        with _staging(shapes) as buffers, np.errstate(over="ignore"):
             # One copy converts the type and pads the last tile. The CPU then reads the buffer where it lies.
             for buffer, values in zip(buffers, leaves, strict=True):
-                buffer[:count], buffer[count : count - count % -lanes] = values, values[-1]
-            outputs = executable(common, jax.tree.unflatten(jax.tree.structure(self.inputs), buffers), np.int32(count))
-            return jax.tree.map(lambda a: np.asarray(a)[:count], outputs)
+                buffer[:count], buffer[count : count - count % -sizes.lanes] = values, values[-1]
+            outputs = executable(common, jax.tree.unflatten(tree, buffers), np.int32(count))
+            return jax.tree.map(lambda a: a[:count], jax.device_get(outputs))
 
-    def _compiled(self, common: Any) -> "_Slot":
-        arguments = (jax.tree.map(_describe, common), self.inputs, _describe(np.int32(0)))
+    def _compiled(self, program: Any, common: Any) -> "_Slot":
+        place = jax.sharding.SingleDeviceSharding(self.device)
+        arguments = jax.tree.map(lambda a: _describe(a, place), (common, self.shapes(program.sizes), np.int32(0)))
         leaves, tree = jax.tree.flatten(arguments)
         with _lookup:
-            slot = _slot(self.program, tree, tuple(leaves), self.dtype, self.device)
+            slot = _slot(program, tree, tuple(leaves), self.dtype)
         with slot.lock:
             if slot.executable is None:
-                slot.executable = _compile(self.program, arguments, self.device.platform)
+                slot.executable = _compile(program, arguments, self.device.platform)
         return slot
 
 
@@ -90,8 +106,9 @@ def _slot(*key: Hashable) -> _Slot:
     return _Slot()
 
 
-def _describe(value: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(value.shape, jax.dtypes.canonicalize_dtype(value.dtype, allow_extended_dtype=True))
+def _describe(value: Any, place: Any) -> jax.ShapeDtypeStruct:
+    dtype = jax.dtypes.canonicalize_dtype(value.dtype, allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct(value.shape, dtype, sharding=place)
 
 
 _spare_memory: list[np.ndarray] = []

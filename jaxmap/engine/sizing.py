@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jaxmap.graphs import equations, variables
+from jaxmap.graphs import equations, is_graph, variables
 from jaxmap.objective.tracing import Traced
 
 
@@ -17,6 +17,10 @@ class Sizes:
     lanes: int
     capacity: int
     on_cpu: bool
+
+    def halved(self) -> "Sizes":
+        hessian_lanes, lanes, capacity = (max(1, n // 2) for n in (self.hessian_lanes, self.lanes, self.capacity))
+        return Sizes(hessian_lanes, lanes, capacity, self.on_cpu)
 
 
 def _power_of_two(target: float, least: int, most: int) -> int:
@@ -47,7 +51,19 @@ def choose_sizes(functions: Sequence[Traced], size: int, own_elements: int, coun
     budget = 2**15 if sequential else 2**13
     lanes = _power_of_two(min(budget / widest, 2**15 / max(own_elements, size**2)), 1, min(capacity, 128))
     hessian_lanes = _power_of_two(4 * budget / (widest * size), 1, lanes)
-    return Sizes(hessian_lanes, lanes, capacity, on_cpu)
+    # A chunk of a costly model is short, so that progress shows and Ctrl-C is heard.
+    cost = size * sum(_operations(function.graph.jaxpr) for function in functions)
+    return Sizes(hessian_lanes, lanes, _power_of_two(2**28 / max(cost, 1), min(capacity, 2 * lanes), capacity), on_cpu)
+
+
+def _operations(graph: Any) -> int:
+    """Roughly how many elements one evaluation computes. A `while` loop is taken to run 100 times."""
+    total = 0
+    for equation in graph.eqns:
+        inner = sum(_operations(value) for value in equation.params.values() if is_graph(value))
+        repeats = 100 if equation.primitive.name == "while" else equation.params.get("length", 1)
+        total += inner * repeats + sum(getattr(var.aval, "size", 0) for var in equation.outvars)
+    return total
 
 
 def _moving_elements(function: Traced) -> int:

@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxmap.data.batch import Batch, Ids, Part, take
+from jaxmap.data.batch import Batch, Form
 from jaxmap.data.entries import as_numbers
 from jaxmap.engine.evaluation import Evaluator
 from jaxmap.names import by_leaf, named_leaves
@@ -25,10 +25,15 @@ class Start:
     function: Any
     jitter: np.ndarray
 
+    def split(self, layout: Layout) -> tuple["Start", dict[str, np.ndarray]]:
+        """The start without the values that each problem has of its own, and those values."""
+        own = {name: value for name, value in self.values.items() if value.shape != layout.shapes[name]}
+        return replace(self, values={name: value for name, value in self.values.items() if name not in own}), own
 
-def find_layout(init: Any, part: Part) -> Layout:
+
+def find_layout(init: Any, form: Form) -> Layout:
     if callable(init):
-        layout = Layout.of(Evaluator(lambda _, data: init(data), None, part).outputs)
+        layout = Layout.of(Evaluator(lambda _, data: init(data), None, form).outputs)
     else:
         layout = Layout.of(
             jax.tree.map_with_path(lambda path, v: _numbers(f"init{jax.tree_util.keystr(path)}", v), init)
@@ -97,18 +102,15 @@ def _values(role: str, given: Any, support: Support, batch: Batch) -> dict[str, 
 class StartReader:
     """One start's flattened parameters, for problems of one part."""
 
-    def __init__(self, start: Start, layout: Layout, part: Part) -> None:
-        self.start, self.layout, self.shape = start, layout, part.batch.shape
-        self.evaluator = start.function and Evaluator(lambda _, data: start.function(data), None, part)
+    def __init__(self, start: Start, layout: Layout, form: Form) -> None:
+        self.start, self.layout = start, layout
+        self.evaluator = start.function and Evaluator(lambda _, data: start.function(data), None, form)
         if self.evaluator and Layout.of(self.evaluator.outputs) != layout:
             found = Layout.of(self.evaluator.outputs).shapes
             raise ValueError(f"init gives the shapes {found}, but every problem needs the same ones, {layout.shapes}.")
 
-    def __call__(self, ids: Ids, device: Any) -> np.ndarray:
-        derived = named_leaves(self.evaluator(None, ids, device)) if self.evaluator else {}
-        columns = []
-        for name, shape in self.layout.leaves:
-            value = self.start.values.get(name)
-            rows = derived[name] if value is None else value if value.shape == shape else take(value, ids, self.shape)
-            columns.append(np.broadcast_to(rows, (len(ids), *shape)).reshape(len(ids), -1))
-        return np.concatenate(columns, 1, dtype=float)
+    def __call__(self, own: dict[str, np.ndarray], data: dict[str, np.ndarray], count: int, device: Any) -> np.ndarray:
+        derived = named_leaves(self.evaluator(None, data, count, device)) if self.evaluator else {}
+        values = derived | self.start.values | own
+        columns = [np.broadcast_to(values[name], (count, *shape)) for name, shape in self.layout.leaves]
+        return np.concatenate([column.reshape(count, -1) for column in columns], 1, dtype=float)

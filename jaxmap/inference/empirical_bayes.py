@@ -1,6 +1,5 @@
 """Learning shared entries, such as a prior's scale, by maximising the summed evidence of a batch."""
 
-import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,19 +7,23 @@ from typing import Any
 import numpy as np
 
 from jaxmap.constraints import Constraint
-from jaxmap.data.batch import Ids, array_batch, as_index
+from jaxmap.data.batch import Batch, array_batch
 from jaxmap.data.groups import grouped_batch
 from jaxmap.engine.evaluation import FLOAT64
-from jaxmap.engine.fitter import Fitter
+from jaxmap.engine.fitter import Chunk, Fitter
 from jaxmap.engine.job import Job
+from jaxmap.engine.pieces import Piece
 from jaxmap.fitting import make_result
-from jaxmap.inference.evidence import evidence_of_chunks
+from jaxmap.inference.evidence import evidence_of_chunk
 from jaxmap.inference.hyperparameters import Hyperparameters
 from jaxmap.inference.outer import Expansion
 from jaxmap.model import Model
+from jaxmap.objective.coordinates import Layout
+from jaxmap.objective.derivatives import DENSE_SIZE
 from jaxmap.options import Options
 from jaxmap.result import Result
 from jaxmap.status import Status
+from jaxmap.summary import Advice, Block, as_html, as_text, describe
 
 _NODES = {1: 11, 2: 7}  # for each parameter, by how many there are
 _MOST_NODES = 10_000
@@ -46,32 +49,34 @@ class EmpiricalBayesResult:
         return self.status == Status.CONVERGED
 
     def summary(self) -> str:
-        method = (
-            "Laplace's method (quadrature=1)"
-            if self.quadrature == 1
-            else f"adaptive quadrature with {self.quadrature} nodes"
-        )
-        lines = [f"{self.status.name}, with log evidence {self.log_evidence:.9g} by {method}.", ""]
-        columns = (
-            np.hstack([np.ravel(tree[n]) for n in sorted(tree)])
-            for tree in (self.hyperparameters, self.std_errors, self.at_bound)
-        )
-        for name, value, error, edge in zip(self.names, *columns, strict=True):
-            lines.append(
-                f"{name:{max(map(len, self.names))}} {value:12.6g}  {'at bound' if edge else f'+/- {error:.4g}'}"
-            )
+        return as_text(self._describe())
+
+    def _describe(self) -> list[Block]:
+        nodes = self.quadrature
+        method = "Laplace's method (quadrature=1)" if nodes == 1 else f"adaptive quadrature with {nodes} nodes"
+        trees = self.hyperparameters, self.std_errors, self.at_bound
+        columns = (np.hstack([np.ravel(tree[name]) for name in sorted(tree)]) for tree in trees)
+        rows = [
+            [name, f"{value:.7g}", "at bound" if edge else f"{error:.4g}"]
+            for name, value, error, edge in zip(self.names, *columns, strict=True)
+        ]
+        blocks: list[Block] = [f"{self.status.name}, with log evidence {self.log_evidence:.10g} by {method}."]
+        blocks.append([["", "learned", "std error"], *rows])
         if self.left_out.any():
             advice = (
                 f"{self.left_out.sum():,} of the problems could not be fitted, so these figures are for the others "
                 "alone. Mend them, or leave them out with mask= or where=."
             )
-            lines += ["", *textwrap.wrap(advice, 100)]
+            blocks.append(Advice("", advice))
         elif not self.converged:
-            lines += ["", *textwrap.wrap(self.status.advice, 100)]
-        return "\n".join([*lines, "", self.fit.summary()])
+            blocks.append(Advice("", self.status.advice))
+        return blocks + describe(self.fit)
 
     def __repr__(self) -> str:
         return self.summary()
+
+    def _repr_html_(self) -> str:
+        return as_html(self._describe())
 
 
 def empirical_bayes(
@@ -104,13 +109,19 @@ def empirical_bayes(
     if by is None and per_group:
         raise ValueError("per_group names columns of a table, so it needs by=.")
     batch = array_batch(data, shared, batch_ndim, where) if by is None else grouped_batch(data, by, shared, per_group)
+    return learn_from(model, batch, mask, learn, quadrature, parsed)
+
+
+def learn_from(
+    model: Model, batch: Batch, mask: Any, learn: Mapping[str, Constraint | None], nodes: int | None, parsed: Options
+) -> EmpiricalBayesResult:
     space = Hyperparameters(learn, batch)
     batch = replace(batch, shared=batch.shared | space.entries(space.start))
     # The evidence is a sum over the batch and needs every digit, so float32 serves only the last fit.
     inner = replace(
         parsed, dtype=FLOAT64, jacobian=True, errors="auto", progress=False, tolerance=min(parsed.tolerance, 1e-3)
     )
-    total = _TotalEvidence(Job.masked(model, batch, mask, inner), space, quadrature)
+    total = _TotalEvidence(Job.masked(model, batch, mask, inner), space, nodes)
 
     start, stride = space.start, len(batch.ids) // _SAMPLE
     if stride > 2:
@@ -127,7 +138,7 @@ def empirical_bayes(
         for flat in (answer.params, answer.std_errors, answer.at_bound)
     )
     status = Status(int(total.failures.max() if left_out.any() else answer.status))
-    fit, evidence = make_result(job, job.run()), float(answer.log_likelihood)
+    fit, evidence = replace(make_result(job, job.run()), hyperparameters=values), float(answer.log_likelihood)
     return EmpiricalBayesResult(
         values, errors, edges, answer.covariance, space.layout.names, status, evidence, total.nodes,
         left_out.reshape(batch.shape), fit,
@@ -165,31 +176,38 @@ class _TotalEvidence:
                 "priors.Laplace, outside code with no derivative rule, or likelihoods.Normal with no scale: "
                 'give that a scale such as "noise", put it in shared, and learn it.'
             )
-        self.evaluate = evidence_of_chunks(job, self.nodes, space.layout)
-        first = job.run()
+        if coordinates.size > DENSE_SIZE:
+            raise ValueError(f"empirical_bayes needs a dense Hessian, so at most {DENSE_SIZE:,} parameters a problem.")
+        first = job.run(covariance=False)
         self.modes, self.failures = first.params, np.where(first.status == Status.SKIPPED, 0, first.status)
 
     def expand(self, point: np.ndarray, stride: int = 1) -> Expansion:
         """Over every `stride`th problem. It is NaN if a problem that could be fitted at the start now fails."""
-        job, size, sums = self.job, self.space.layout.size, []
-        job.batch.shared.update(self.space.entries(point))
+        job, learned, sums = self.job, self.space.layout, []
         values, slopes = self.space.values(point)
 
-        def add(fitter: Fitter, ids: Ids) -> None:
-            failed = self.failures[as_index(ids)] != Status.CONVERGED
-            ids = np.asarray(ids)[~failed] if failed.any() else ids
-            if not len(ids):
-                return
-            modes, good = self.modes[as_index(ids)], np.ones(len(ids), bool)
-            if not fitter.posterior.quadratic:  # or else the evidence's own Newton step is the whole fit
-                answer = fitter.refit(ids, modes, job.device)
-                good = answer.status == Status.CONVERGED
-                modes = self.modes[as_index(ids)] = np.where(good[:, None], answer.params, modes)
-            terms = self.evaluate(fitter, ids, modes, values)
-            sums.append((ids[0], [term.sum(0) * (1 if good.all() else np.nan) for term in terms]))
+        def add(piece: Piece) -> None:
+            failed = self.failures[piece.index] != Status.CONVERGED
+            piece = piece._replace(ids=np.asarray(piece.ids)[~failed]) if failed.any() else piece
+            if len(piece.ids):
+                chunk, modes = job.read(piece)._replace(shared=learned.unflatten(values)), self.modes[piece.index]
+                self.modes[piece.index], terms = job.workers.run(_expand, piece.part, chunk, modes, self.nodes, learned)
+                sums.append((piece.ids[0], terms))
 
+        job.for_each_piece(add, stride)
         with np.errstate(all="ignore"):
-            job.for_each_chunk(np.errstate(all="ignore")(add), False, stride)
-            nothing = [[np.nan, np.zeros(size), np.zeros((size, size))]]
+            nothing = [[np.nan, np.zeros(learned.size), np.zeros((learned.size,) * 2)]]
             value, gradient, hessian = map(sum, zip(*[terms for _, terms in sorted(sums)] or nothing, strict=True))
             return Expansion(point, np.float64(value), slopes * gradient, np.outer(slopes, slopes) * hessian)
+
+
+def _expand(fitter: Fitter, chunk: Chunk, device: Any, modes: np.ndarray, nodes: int, learned: Layout) -> Any:
+    """A chunk's new modes, and its summed evidence with the gradient and the Hessian."""
+    good = np.ones(chunk.size, bool)
+    with np.errstate(all="ignore"):
+        if not fitter.posterior.quadratic:  # or else the evidence's own Newton step is the whole fit
+            answer = fitter.refit(chunk, modes, device)
+            good = answer.status == Status.CONVERGED
+            modes = np.where(good[:, None], answer.params, modes)
+        terms = evidence_of_chunk(fitter, chunk, device, modes, nodes, learned)
+        return modes, [term.sum(0) * (1 if good.all() else np.nan) for term in terms]

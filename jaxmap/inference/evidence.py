@@ -9,7 +9,6 @@ over Gauss-Hermite nodes x_j with weights w_j. One node, at 0, gives Laplace's m
 
 import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,12 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmap.data.batch import Ids, as_index
 from jaxmap.engine.evaluation import FLOAT64
-from jaxmap.engine.fitter import Fitter
+from jaxmap.engine.fitter import Chunk, Fitter
 from jaxmap.engine.job import Job
-from jaxmap.engine.kernels import Kernel
 from jaxmap.engine.lanes import map_tiles
+from jaxmap.engine.pieces import Piece
 from jaxmap.engine.sizing import Sizes
 from jaxmap.matrices import inverse_cholesky, log_diagonal
 from jaxmap.objective.coordinates import Layout
@@ -100,38 +98,42 @@ class Evidence:
         )
 
 
-def evidence_of_chunks(job: Job, nodes: int, learned: Layout | None) -> Callable[[Fitter, Ids, Any, Any], Any]:
-    """A function of a fitter, some of its problems, their modes, and the flattened values of the learned entries."""
-    size, kernels = job.support.coordinates().size, {}
+def evidence_of_chunk(
+    fitter: Fitter, chunk: Chunk, device: Any, modes: np.ndarray, nodes: int = 1, learned: Layout | None = None
+) -> Any:
+    """Each problem's log evidence, from its mode. The values of any `learned` entries are in the chunk."""
+    size, (feed, posterior) = fitter.posterior.coordinates.size, fitter.traced(FLOAT64)
     if size > DENSE_SIZE:
         raise ValueError(f"The evidence needs a dense Hessian, and {size:,} parameters are over {DENSE_SIZE:,}.")
-    for fitter in job.fitters:
-        feed, posterior = fitter.traced(FLOAT64)
-        sizes = fitter.sizes(FLOAT64, job.device)
+
+    def program(sizes: Sizes) -> Evidence:
         shrink = 2 ** int(math.log2(max(1, nodes**size * (learned.size if learned else 1) / 16)))
-        program = Evidence(nodes, learned, replace(sizes, lanes=max(1, sizes.hessian_lanes // shrink)))
-        inputs = feed.own(posterior.reads), jax.ShapeDtypeStruct((job.layout.size,), FLOAT64)
-        kernels[fitter] = Kernel(program, inputs, FLOAT64, job.device)
+        return Evidence(nodes, learned, replace(sizes, lanes=max(1, sizes.hessian_lanes // shrink)))
 
-    def evaluate(fitter: Fitter, ids: Ids, modes: Any, values: Any) -> Any:
-        feed, posterior = fitter.traced(FLOAT64)
-        common = posterior, feed.shared(posterior.reads), values
-        return kernels[fitter](common, (fitter.part.read(feed.own(posterior.reads), ids), modes))
-
-    return evaluate
+    own = feed.own(posterior.reads)
+    inputs = own, jax.ShapeDtypeStruct(modes.shape[1:], FLOAT64)
+    kernel = fitter.kernel((nodes, learned), program, inputs, FLOAT64, device)
+    values = np.hstack([np.zeros(0), *(chunk.shared[name].ravel() for name in (learned.shapes if learned else ()))])
+    return kernel((*fitter.placed(chunk, FLOAT64, device), values), ({name: chunk.data[name] for name in own}, modes))
 
 
 def laplace_evidence(job: Job, flat: Answer) -> np.ndarray:
     """For `Result.log_evidence`. A constrained model is first refitted in unconstrained space, from its modes."""
-    if job.support.coordinates().bounded and not job.options.jacobian:
+    # The evidence may be asked for after the job's executor has closed and its checkpoint has gone.
+    options = replace(job.options, executor=None, checkpoint=None, progress=False)
+    if job.support.coordinates().bounded and not options.jacobian:
         starts = job.layout.unflatten(flat.params.reshape(*job.batch.shape, job.layout.size))
-        job = Job(job.model, job.batch, replace(job.options, jacobian=True, solver="auto", init=starts, starts=1))
-        flat = job.run()
-    evaluate, evidence = evidence_of_chunks(job, 1, None), np.full(job.batch.count, np.nan)
+        job = Job(job.model, job.batch, replace(options, jacobian=True, solver="auto", init=starts, starts=1))
+        flat = job.run(covariance=False)
+    else:
+        job = Job(job.model, job.batch, options)
+    evidence = np.full(job.batch.count, np.nan)
 
-    def fill(fitter: Fitter, ids: Ids) -> None:
-        evidence[as_index(ids)] = evaluate(fitter, ids, flat.params[as_index(ids)], np.zeros(0))
+    def fill(piece: Piece) -> None:
+        evidence[piece.index] = job.workers.run(
+            evidence_of_chunk, piece.part, job.read(piece), flat.params[piece.index]
+        )
 
-    job.for_each_chunk(fill, progress=False)
+    job.for_each_piece(fill)
     # At the kink of a Laplace prior there is no Hessian to approximate with.
     return np.where((flat.status == Status.CONVERGED) & ~flat.at_bound.any(1), evidence, np.nan)

@@ -13,7 +13,7 @@ from jaxmap.constraints import Constraint, Interval, PositiveDefinite
 from jaxmap.data.batch import Batch
 from jaxmap.inference.outer import Expansion, maximise
 from jaxmap.model import Model
-from jaxmap.names import choices
+from jaxmap.names import choices, is_reference
 from jaxmap.objective.coordinates import Layout
 from jaxmap.objective.support import Support
 from jaxmap.solvers.answer import Answer
@@ -34,7 +34,7 @@ class Hyperparameters:
                     f"value there is the start. {choices(name, batch.shared)}"
                 )
             if not isinstance(constraint, Constraint | None) or any(
-                isinstance(e, str) for e in (constraint or constraints.real).ends()
+                map(is_reference, (constraint or constraints.real).ends())
             ):
                 raise TypeError(f"learn[{name!r}] is {constraint!r}. Use None, or a constraint with numbers for ends.")
         starts = {name: batch.shared[name].astype(float) for name in sorted(learn)}

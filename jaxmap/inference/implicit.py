@@ -15,10 +15,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmap.engine.attempts import Attempt, find_solver, plan_attempts
+from jaxmap.engine.devices import default_devices
 from jaxmap.engine.program import Fit, Inputs
 from jaxmap.engine.sizing import Sizes, choose_sizes
 from jaxmap.engine.starts import given_leaves
-from jaxmap.engine.workers import default_device
 from jaxmap.model import Model
 from jaxmap.names import named_leaves
 from jaxmap.objective.coordinates import Layout, flatten
@@ -123,7 +123,7 @@ def _linear_solver(problem: Problem, whitener: Any, held: Array) -> Callable[[Ca
 
 def _solver(attempts: tuple[Attempt, ...], tolerance: float, max_steps: int | None, seed: int) -> Any:
     """A function of one problem that gives its point and whitener, and its status. Under `vmap` it runs in lanes."""
-    options, device = Options(tolerance=tolerance, max_steps=max_steps, seed=seed), default_device()
+    options, device = Options(tolerance=tolerance, max_steps=max_steps, seed=seed), default_devices()[0]
 
     def run(posterior: Posterior, shared: Any, own: Any, starts: Array, sizes: Sizes) -> Any:
         count, size = len(starts), posterior.coordinates.size

@@ -10,7 +10,7 @@ from jax import Array
 from jaxmap import constraints, priors
 from jaxmap.constraints import Constraint, Interval
 from jaxmap.model import Model
-from jaxmap.names import by_leaf, look_up, look_up_variable, named_leaves
+from jaxmap.names import by_leaf, is_reference, look_up, look_up_variable, named_leaves
 from jaxmap.objective.coordinates import Coordinates, Layout, Limits, flatten
 from jaxmap.objective.tracing import precision
 
@@ -19,14 +19,14 @@ class Support:
     """Where each parameter may lie: the model's constraints, narrowed by the supports of its priors."""
 
     def __init__(self, model: Model, layout: Layout, fixed: Collection[str] = (), jacobian: bool = False) -> None:
-        self.layout, self.fixed, self.jacobian = layout, fixed, jacobian
+        self.layout, self.fixed, self.jacobian = layout, tuple(fixed), jacobian
         self.priors = model.priors(layout.example(np.dtype("float32")))
         declared = by_leaf(model.constraints, layout.shapes, "constraints")
         self.constraints: dict[str, list[Constraint]] = {}
         self.maps: dict[str, Constraint] = {}
         for name, shape in layout.leaves:
             given = [declared.get(name, constraints.real), self.priors.get(name, priors.Prior()).support]
-            joint = {c for c in given if c is not constraints.real and not isinstance(c, Interval)}
+            joint = {c for c in given if c != constraints.real and not isinstance(c, Interval)}
             if len({type(c) for c in joint}) > 1 or (joint and self._kink(name)):
                 raise ValueError(f"The prior of {name!r} does not go with its constraint, {given[0]!r}. Change one.")
             self.constraints[name], self.maps[name] = given, next(iter(joint), constraints.real)
@@ -58,19 +58,20 @@ class Support:
             high = high if highest is None else jnp.minimum(high, self._spread(name, highest, data))
         return self._spread(name, low, data), self._spread(name, high, data)
 
-    def entries(self, name: str) -> set[str]:
-        """The entries of `data` that a parameter's bounds name."""
-        return {end for constraint in self.constraints[name] for end in constraint.ends() if isinstance(end, str)}
+    def is_settled_by(self, name: str, entries: Collection[str]) -> bool:
+        """Whether these entries of `data` are enough to tell a parameter's bounds."""
+        ends = (end for constraint in self.constraints[name] for end in constraint.ends())
+        return all(end in entries for end in ends if is_reference(end))
 
     def is_constrained(self, name: str) -> bool:
-        return any(constraint is not constraints.real for constraint in self.constraints[name])
+        return any(constraint != constraints.real for constraint in self.constraints[name])
 
     def describe(self, name: str) -> str:
-        return " and ".join(repr(c) for c in self.constraints[name] if c is not constraints.real)
+        return " and ".join(repr(c) for c in self.constraints[name] if c != constraints.real)
 
     def allows(self, name: str, value: np.ndarray, shared: dict[str, Any]) -> bool:
         """Whether a value lies inside, as far as the shared entries can tell."""
-        if not self.is_constrained(name) or not self.entries(name) <= shared.keys():
+        if not self.is_constrained(name) or not self.is_settled_by(name, shared):
             return True
         with precision(np.dtype("float64")):
             z = np.asarray(self.maps[name].to_box(jnp.asarray(value)))

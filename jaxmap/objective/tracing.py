@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import xxhash
 from jax.extend.core import Literal
 
 from jaxmap.graphs import (
@@ -122,7 +123,7 @@ def digest(value: Any) -> Hashable:
     if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
     array = np.asarray(value)
-    return array.shape, array.dtype.str, array.tobytes() if array.ndim == 0 else hash(array.tobytes())
+    return array.shape, array.dtype.str, xxhash.xxh3_128_digest(array.ravel().view(np.uint8).data)
 
 
 def _fingerprint(jaxpr: Any) -> Hashable:

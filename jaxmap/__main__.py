@@ -1,0 +1,3 @@
+from jaxmap.cli.main import run
+
+run()

@@ -1,0 +1,189 @@
+"""Arithmetic on names. It is parsed into a tree and computed with JAX, and never run as Python."""
+
+import ast
+import math
+import re
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.scipy import special
+
+from jaxmap import bases
+from jaxmap.names import choices, look_up
+
+MOST_CHARACTERS, MOST_LEVELS, MOST_TERMS = 4000, 100, 1000
+_TOKEN = re.compile(
+    r"\s*(?:(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)|(?P<name>[^\W\d][\w.]*)|`(?P<quoted>[^`]+)`"
+    r"|(?P<sign>\*\*|[<>=!]=|[-+*/^@(),<>=\[\]])|(?P<other>\S))"
+)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    """With derivatives that stay finite at a base of 0, as at a dose of 0."""
+    if isinstance(exponent, float) and exponent.is_integer() and abs(exponent) <= 64:
+        return jnp.asarray(base, float) ** int(exponent)
+    at_zero = jnp.where(exponent > 0, 0.0, jnp.where(exponent == 0, 1.0, jnp.inf))
+    return jnp.where(base == 0, at_zero, jnp.where(base == 0, 1.0, base) ** exponent)
+
+
+def _extreme(of_rows: Callable[..., Any], of_pair: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda a, b=None: of_rows(a) if b is None else of_pair(a, b)
+
+
+def _basis(make: Callable[..., Any]) -> Callable[..., Any]:
+    def columns(x: Any, order: Any, *others: Any) -> Any:
+        if not (isinstance(order, float) and order.is_integer() and 0 <= order <= MOST_TERMS):
+            raise ValueError(f"The order of {make.__name__}() must be a whole number from 0 to {MOST_TERMS}.")
+        return make(x, int(order), *others)
+
+    return columns
+
+
+_OF_ONE = "abs exp expm1 log log10 log1p log2 sqrt sign sin cos tan sinh cosh tanh asin acos atan arcsin arccos arctan"
+FUNCTIONS: dict[str, tuple[Callable[..., Any], tuple[int, ...]]] = {  # with the numbers of arguments that each takes
+    **{name: (getattr(jnp, name), (1,)) for name in [*_OF_ONE.split(), "sum", "mean", "median"]},
+    **{name: (getattr(special, name), (1,)) for name in ("erf", "erfc", "expit", "gammaln", "logit", "ndtr")},
+    **{name: (getattr(jnp, name), (2,)) for name in ("atan2", "dot", "logaddexp", "maximum", "minimum")},
+    "ln": (jnp.log, (1,)),
+    "sigmoid": (special.expit, (1,)),
+    "softplus": (jax.nn.softplus, (1,)),
+    "pow": (_power, (2,)),
+    "max": (_extreme(jnp.max, jnp.maximum), (1, 2)),
+    "min": (_extreme(jnp.min, jnp.minimum), (1, 2)),
+    "where": (jnp.where, (3,)),
+    "polynomial": (_basis(bases.polynomial), (2,)),
+    "fourier": (_basis(bases.fourier), (2, 3)),
+    "gaussian": (bases.gaussian, (3,)),
+}
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: jnp.add, ast.Sub: jnp.subtract, ast.Mult: jnp.multiply, ast.Div: jnp.divide, ast.Pow: _power,
+    ast.MatMult: jnp.matmul, ast.USub: lambda x: -x, ast.UAdd: lambda x: x,
+    ast.Lt: jnp.less, ast.LtE: jnp.less_equal, ast.Gt: jnp.greater, ast.GtE: jnp.greater_equal,
+    ast.Eq: jnp.equal, ast.NotEq: jnp.not_equal,
+}  # fmt: skip
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    """A function of `(params, data)`."""
+
+    node: ast.expr
+
+    @property
+    def names(self) -> list[str]:
+        """The columns, parameters and shared entries that it reads."""
+        nodes = list(ast.walk(self.node))
+        called = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
+        found = (node.id for node in nodes if isinstance(node, ast.Name) and id(node) not in called)
+        return list(dict.fromkeys(found))
+
+    def call(self) -> tuple[str, list["Expression"], dict[str, "Expression"]] | None:
+        """The name and the arguments, if this is a call."""
+        node = self.node
+        if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
+            return None
+        return node.func.id, list(map(Expression, node.args)), {str(k.arg): Expression(k.value) for k in node.keywords}
+
+    def checked(self) -> "Expression":
+        """Raises unless it is plain arithmetic."""
+        _compile(self.node)
+        return self
+
+    def __call__(self, params: Any, data: Any) -> Any:
+        return _compile(self.node)(lambda name: look_up(name, params, data))
+
+    def __str__(self) -> str:
+        return _spelt(self.node)
+
+
+def parse(text: Any, role: str, taken: Collection[str] = ()) -> Expression:
+    """`pi` is the constant, unless that name is `taken`."""
+    if not isinstance(text, str):
+        raise ValueError(f"{role} is {text!r}, but it must be text in quotes.")
+    if len(text) > MOST_CHARACTERS:
+        raise ValueError(f"A formula has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}.")
+    names: list[str] = []
+    try:
+        tree = ast.parse(" ".join(_tokens(text, names, taken)), mode="eval").body
+    except (SyntaxError, RecursionError, MemoryError) as error:
+        reason = getattr(error, "msg", "too many nested terms").partition(". Perhaps")[0]
+        raise ValueError(f"Cannot read {_brief(text)}: {reason}. Check its brackets and operators.") from None
+    level, depth = [tree], 0
+    while level:
+        if (depth := depth + 1) > MOST_LEVELS:
+            raise ValueError(f"{_brief(text)} is nested more than {MOST_LEVELS} levels deep, which is the limit.")
+        level = [child for node in level for child in ast.iter_child_nodes(node)]  # type: ignore[misc]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name):
+            node.id = names[int(node.id[1:])]
+        elif isinstance(node, ast.keyword) and node.arg:
+            node.arg = names[int(node.arg[1:])]
+    return Expression(tree)
+
+
+def _tokens(text: str, names: list[str], taken: Collection[str]) -> Iterator[str]:
+    """Python's parser sees only numbers, signs and stand-ins, so a column may be called `lambda` or `Sepal.Length`."""
+    for token in _TOKEN.finditer(text):
+        if token["other"]:
+            raise ValueError(f"Cannot read {_brief(text)}: {token['other']!r} has no place in a formula.")
+        if token["name"] == "pi" and "pi" not in taken:
+            yield repr(math.pi)
+        elif token["name"] or token["quoted"]:
+            names.append(token["name"] or token["quoted"])
+            yield f"n{len(names) - 1}"
+        else:
+            yield (
+                token["sign"].replace("^", "**")
+                if token["sign"]
+                else repr(float(token["number"])).replace("inf", "1e999")
+            )
+
+
+def _spelt(node: ast.expr) -> str:
+    return re.sub(r"(?<=\d)\.0\b", "", ast.unparse(node))
+
+
+def _brief(text: str) -> str:
+    return repr(text.strip() if len(text) <= 80 else text[:77] + "...")
+
+
+def _compile(node: ast.expr) -> Callable[[Callable[[str], Any]], Any]:
+    """A function that computes the node, given one that looks names up."""
+
+    def apply(function: Callable[..., Any], operands: list[ast.expr]) -> Callable[..., Any]:
+        parts = list(map(_compile, operands))
+        return lambda find: function(*(part(find) for part in parts))
+
+    match node:
+        case ast.Constant(float(number)):
+            return lambda find: number
+        case ast.Name(name):
+            return lambda find: find(name)
+        case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
+            return apply(_OPERATORS[type(sign)], [left, right])
+        case ast.UnaryOp(unary, operand):
+            return apply(_OPERATORS[type(unary)], [operand])
+        case ast.Compare(left, [relation], [right]):
+            return apply(lambda a, b: 1.0 * _OPERATORS[type(relation)](a, b), [left, right])
+        case ast.List(items) if items:
+            return apply(lambda *values: jnp.array(values, float), items)
+        case ast.Subscript(vector, ast.Constant(float(index))) if index.is_integer():
+            return apply(lambda value: _element(value, int(index), node), [vector])
+        case ast.Call(ast.Name(name), arguments, keywords):
+            if name not in FUNCTIONS:
+                raise ValueError(f"Unknown function {name!r}. {choices(name, FUNCTIONS)}")
+            function, counts = FUNCTIONS[name]
+            if keywords or len(arguments) not in counts:
+                raise ValueError(f"{name}() takes {' or '.join(map(str, counts))} plain argument(s).")
+            return apply(function, arguments)
+    raise ValueError(f"{_brief(_spelt(node))} is not arithmetic that a formula can hold.")
+
+
+def _element(vector: Any, index: int, node: ast.expr) -> Any:
+    """JAX would quietly give the last element for an index past the end."""
+    if not jnp.ndim(vector) or index >= len(vector):
+        raise ValueError(f"{_spelt(node)} is out of range for shape {jnp.shape(vector)}. Indices start at 0.")
+    return vector[index]

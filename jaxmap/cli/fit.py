@@ -1,0 +1,146 @@
+"""`jaxmap fit`, from the config to the files that it writes."""
+
+import argparse
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+
+from jaxmap.cli.config import Config, read_config
+from jaxmap.cli.formulas import Formula, parse_constraint
+from jaxmap.cli.output import FORMATS, write_table
+from jaxmap.cli.sources import open_source
+from jaxmap.cli.tables import Table, connect, read_groups
+from jaxmap.cli.user_models import columns_read, import_model
+from jaxmap.data.entries import as_entries
+from jaxmap.engine.job import Job
+from jaxmap.fitting import make_result
+from jaxmap.inference.empirical_bayes import EmpiricalBayesResult, learn_from
+from jaxmap.model import Model
+from jaxmap.options import Options
+from jaxmap.result import Result
+
+
+def fit(arguments: argparse.Namespace) -> bool:
+    """Returns whether the fit is of any use: some group converged, and so did what was learned."""
+    config = read_config(arguments.config)
+    if not (arguments.data or config.data):
+        raise ValueError('No table is named. Add data = "FILE" to the config, or pass --data.')
+    data = arguments.data or config.folder / config.data
+    default = config.folder / config.output if config.output else Path(f"{arguments.config.stem}_fits.csv")
+    output, in_python = arguments.output or default, re.fullmatch(r"([^~]+\.py):(\w+)", config.model.strip())
+    script = config.folder / in_python[1] if in_python else None
+    if output.suffix.lower() not in FORMATS:
+        raise ValueError(f"The output {output} must end in one of {', '.join(FORMATS)}.")
+    _check_outputs([output, arguments.report], [data, arguments.config, script])
+
+    options = dict(config.options)
+    nodes, folder = options.pop("quadrature", None), options.get("checkpoint")
+    options["checkpoint"] = arguments.checkpoint or (config.folder / folder if isinstance(folder, str) else folder)
+    Options.parse(options)
+    learn = {name: parse_constraint(name, text) for name, text in config.learn.items()}
+    if script and config.parameters:
+        raise ValueError(f"[parameters] is for a formula. The model in {script} states its own.")
+    stated = (
+        import_model(script, in_python[2])
+        if script and in_python
+        else Formula(config.model, config.parameters, config.shared)
+    )
+    model = stated if isinstance(stated, Model) else stated.model
+
+    with (
+        tempfile.TemporaryDirectory(prefix="jaxmap-", ignore_cleanup_errors=True) as scratch,
+        _cluster(arguments.scheduler) as client,
+    ):
+        table, parsed = _read(config, data, stated, Path(scratch)), Options.parse(options | {"executor": client})
+        if learn:
+            fitted: Result | EmpiricalBayesResult = learn_from(model, table.batch, None, learn, nodes, parsed)
+        else:
+            job = Job(model, table.batch, parsed)
+            fitted = make_result(job, job.run(covariance=bool(arguments.report)))
+        result = fitted if isinstance(fitted, Result) else fitted.fit
+        write_table(result, table.labels, output)
+        notes = [f"Read {table.rows:,} rows in {table.batch.count:,} groups from {data.name}."]
+        notes += [f"Left out {table.left_out:,} row{'s' * (table.left_out > 1)} with a missing value."] * bool(
+            table.left_out
+        )
+        print(*notes, "", fitted.summary(), "", f"Wrote {output}", sep="\n")
+        if arguments.report:
+            from jaxmap.report import write_report
+
+            write_report(fitted, arguments.report, title=arguments.config.stem, notes=[config.model, *notes])
+            print(f"Wrote {arguments.report}")
+        return bool(np.all(isinstance(fitted, Result) or fitted.converged) and result.converged.any())
+
+
+def _read(config: Config, path: Path, stated: Model | Formula, scratch: Path) -> Table:
+    shared, named = as_entries(config.shared, "shared"), [*config.by, *config.per_group]
+    try:
+        with connect(scratch) as database:
+            wanted = named if isinstance(stated, Model) else named + stated.columns
+            source = open_source(database, path, wanted, config.encoding, scratch)
+            places = {name: source.find(name) for name in named}
+            if isinstance(stated, Model):
+                per_group, columns = config.per_group, columns_read(stated, source, shared, config.per_group)
+            else:
+                per_group, columns = config.per_group + stated.per_group, stated.columns
+            numbers = {name: source.find(name, [*config.parameters, *shared]) for name in columns}
+            _check_names(numbers, stated, path)
+            by = {name: places[name] for name in config.by}
+            return read_groups(database, source, by, numbers, set(per_group), shared, config.decimal, scratch)
+    except (duckdb.InvalidInputException, duckdb.ConversionException, pa.ArrowException, EOFError) as error:
+        raise ValueError(f"Cannot read {path}: {_first_lines(error)}") from error
+
+
+def _first_lines(error: Exception) -> str:
+    return " ".join(
+        str(error).partition("Possible")[0].replace("CSV Error on Line:", "below the header, in line").split()
+    )[:400]
+
+
+def _check_names(numbers: dict[str, int], stated: Model | Formula, path: Path) -> None:
+    if not numbers:
+        raise ValueError(f"The model reads no column of {path}.")
+    for name in stated.unused if isinstance(stated, Formula) else ():
+        raise ValueError(f"The parameter {name!r} is not in the formula or in any prior. Use it, or delete it.")
+    for place in numbers.values():
+        if len(names := [name for name in numbers if numbers[name] == place]) > 1:
+            raise ValueError(
+                f"The model reads both {names[0]!r} and {names[1]!r}, but {path} has one column of that name."
+            )
+
+
+def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
+    """Before any work is done."""
+    taken = list(filter(None, inputs))
+    for path in filter(None, outputs):
+        for other in taken:
+            if path.resolve() == other.resolve() or (path.exists() and other.exists() and path.samefile(other)):
+                raise ValueError(f"Writing {path} would overwrite {other}. Name another file.")
+        if (
+            (path.exists() and not path.is_file())
+            or not os.access(path.resolve().parent / ".", os.W_OK)
+            or not path.resolve().parent.is_dir()
+        ):
+            raise ValueError(f"Cannot write {path}. Name a file in a folder that exists and can be written to.")
+        taken.append(path)
+
+
+@contextlib.contextmanager
+def _cluster(address: str | None) -> Iterator[Any]:
+    if address is None:
+        yield None
+        return
+    try:
+        from distributed import Client
+    except ImportError:
+        raise ValueError('--scheduler needs Dask. Install jaxmap with its "dask" extra.') from None
+    with Client(address, set_as_default=False) as client:
+        yield client

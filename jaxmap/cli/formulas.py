@@ -1,0 +1,148 @@
+"""A `Model` from a formula and a table of parameters."""
+
+import ast
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxmap import constraints, likelihoods, priors
+from jaxmap.cli.expressions import FUNCTIONS, Expression, parse
+from jaxmap.constraints import Constraint
+from jaxmap.data.entries import as_numbers
+from jaxmap.engine.evaluation import FLOAT64
+from jaxmap.model import Model
+from jaxmap.names import choices
+from jaxmap.objective.tracing import precision
+
+
+def _classes(module: Any, base: type) -> dict[str, Any]:
+    members = inspect.getmembers(module, inspect.isclass)
+    return {name: c for name, c in members if issubclass(c, base) and c is not base and not name.startswith("_")}
+
+
+LIKELIHOODS, PRIORS = _classes(likelihoods, likelihoods.Likelihood), _classes(priors, priors.Prior)
+CONSTRAINTS = {
+    name: getattr(constraints, name) for name in ("real", "positive", "simplex", "ordered", "positive_definite")
+}
+_OPEN = ("none", "inf")
+
+
+class Formula:
+    """`columns` are the names that the table must supply. Those in `per_group` enter a prior or a bound."""
+
+    def __init__(self, text: str, parameters: Mapping[str, Mapping[str, Any]], shared: Collection[str]) -> None:
+        self._parameters, self._known = parameters, {*parameters, *shared}
+        for name in parameters.keys() & shared:
+            raise ValueError(f"{name!r} is in both [parameters] and [shared]. Keep one of the two.")
+        self._read: list[str] = []
+        given = {key: {n: p[key] for n, p in parameters.items() if key in p} for key in ("prior", "constraint", "init")}
+        log_prior = {name: self._prior(name, text) for name, text in given["prior"].items()}
+        bounds = {name: parse_constraint(name, text, self._argument) for name, text in given["constraint"].items()}
+        self.per_group = self._columns()
+        likelihood = self._likelihood(text)
+        self.unused = [name for name in parameters if name not in self._read]
+        self.model = Model(likelihood, log_prior, init=self._init(given["init"]), constraints=bounds)
+        self.columns = self._columns()
+
+    def _columns(self) -> list[str]:
+        return [name for name in dict.fromkeys(self._read) if name not in self._known]
+
+    def _parse(self, text: Any, role: str) -> Expression:
+        return parse(text, role, self._known)
+
+    def _argument(self, expression: Expression) -> Any:
+        self._read += expression.names
+        return _as_argument(expression)
+
+    def _prior(self, name: str, text: Any) -> priors.Prior:
+        expression = self._parse(text, f"The prior of {name!r}")
+        kind, listed, named = expression.call() or (str(expression), [], {})
+        if kind not in PRIORS:
+            raise ValueError(f"Unknown prior {kind!r} for {name!r}. {choices(kind, PRIORS)}")
+        return PRIORS[kind](**{k: self._argument(v) for k, v in _bind(PRIORS[kind], listed, named).items()})
+
+    def _likelihood(self, text: str) -> likelihoods.Likelihood:
+        if text.count("~") != 1:
+            raise ValueError('model must be a formula with one ~, such as "y ~ Normal(a * t)", or "FILE.py:NAME".')
+        left, right = (self._parse(side, "model") for side in text.split("~"))
+        if not left.names or any(name in self._parameters for name in left.names):
+            raise ValueError(
+                f"The left side of the formula is {str(left)!r}, but it must be a column, with no parameter."
+            )
+        call = right.call()
+        kind, listed, named = call if call and call[0] not in FUNCTIONS else ("Normal", [right], {})
+        if kind not in LIKELIHOODS:
+            raise ValueError(f"Unknown likelihood or function {kind!r}. {choices(kind, [*LIKELIHOODS, *FUNCTIONS])}")
+        arguments = _bind(LIKELIHOODS[kind], listed, named)
+        moving = {key for key, value in arguments.items() if any(name in self._parameters for name in value.names)}
+        if kind == "Binomial" and moving == {"trials"}:  # both orders are in common use
+            arguments = {"predict": arguments["trials"], "trials": arguments["predict"]}
+        if kind == "StudentT" and "df" not in named and self._looks_like_mean(arguments["df"], arguments["predict"]):
+            raise ValueError("The likelihood is StudentT(mean, df, scale). Put the mean first, or name df=.")
+        predict = arguments.pop("predict").checked()
+        observed, others = self._argument(left), {key: self._argument(value) for key, value in arguments.items()}
+        self._read += predict.names
+        return LIKELIHOODS[kind](predict, observed=observed, **others)
+
+    def _looks_like_mean(self, second: Expression, first: Expression) -> bool:
+        def rank(expression: Expression) -> int:
+            names = set(expression.names)
+            return bool(names & self._parameters.keys()) + bool(names - self._known)
+
+        return rank(second) > rank(first) and any(name in self._parameters for name in second.names)
+
+    def _init(self, given: dict[str, Any]) -> Any:
+        """In the order of the config, which is then that of the output."""
+        starts: dict[str, Any] = {}
+        for name in self._parameters:
+            value = given.get(name)
+            if isinstance(value, str):
+                starts[name] = self._parse(value, "init").checked()
+                self._read += starts[name].names
+            elif (numbers := as_numbers(value)) is not None:
+                starts[name] = numbers.astype(float)
+            else:
+                raise ValueError(f"The parameter {name!r} needs an init: a number, an array, or a formula in quotes.")
+        if not starts:
+            raise ValueError("The config has no [parameters]. List each with its start, as in a = { init = 1.0 }.")
+        if not any(map(callable, starts.values())):
+            return OrderedDict(starts)
+        return lambda data: OrderedDict((n, s(None, data) if callable(s) else s) for n, s in starts.items())
+
+
+def _as_argument(expression: Expression) -> Any:
+    """As priors, likelihoods and intervals take it: a name, a function of `(params, data)`, or numbers."""
+    if isinstance(expression.node, ast.Name):
+        return expression.node.id
+    if expression.checked().names:
+        return expression
+    with precision(FLOAT64):
+        return np.asarray(expression(None, {})).tolist()
+
+
+def parse_constraint(name: str, text: Any, argument: Callable[[Expression], Any] = _as_argument) -> Constraint:
+    expression = parse(text, f"The constraint of {name!r}")
+    kind, listed, named = expression.call() or (str(expression), [], {})
+    if kind == "interval":
+        ends = _bind(constraints.interval, listed, named).values()
+        return constraints.interval(*(None if str(e).strip("-+").lower() in _OPEN else argument(e) for e in ends))
+    if kind.lower() == "none":
+        return constraints.real
+    if kind not in CONSTRAINTS or listed or named:
+        known = [*CONSTRAINTS, "interval(low, high)"]
+        raise ValueError(f"Unknown constraint {text!r} for {name!r}. {choices(kind, known)}")
+    return CONSTRAINTS[kind]
+
+
+def _bind(function: Callable[..., Any], listed: list[Expression], named: dict[str, Expression]) -> dict[str, Any]:
+    taken = [p for p in inspect.signature(function).parameters.values() if p.name != "observed"]
+    for name in named.keys() - {p.name for p in taken}:
+        raise ValueError(f"{function.__name__} has no argument {name!r}. {choices(name, [p.name for p in taken])}")
+    try:
+        return dict(inspect.Signature(taken).bind(*listed, **named).arguments)
+    except TypeError as error:
+        usage = ", ".join(p.name for p in taken).replace("predict", "mean")
+        raise ValueError(f"{function.__name__}({usage}): {error}.") from None

@@ -1,0 +1,100 @@
+"""Arguments, messages and exit codes."""
+
+import argparse
+import contextlib
+import io
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import CancelledError
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jax
+
+import jaxmap
+
+_EXIT_CODES = """exit codes:
+  0    the fits were written; the status column tells which converged
+  1    the run failed, as on a full disk or with a lost worker
+  2    the arguments, the config or the table are at fault, and nothing was written
+  3    the fits were written, but no group converged, or what [learn] names did not
+  130  interrupted"""
+_CACHE_BYTES = 2**30
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    from jaxmap.cli.fit import fit  # after the arguments, so that --help does not wait for DuckDB
+
+    try:
+        return 0 if fit(arguments) else 3
+    except KeyboardInterrupt as error:
+        return _fail(error, "Interrupted.", 130)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+        return _fail(error, f"{error.strerror}: {error.filename}" if error.filename else str(error), 2)
+    except (OSError, MemoryError, RuntimeError, CancelledError) as error:
+        return _fail(error, getattr(error, "strerror", None) or str(error) or type(error).__name__, 1)
+    except (ValueError, TypeError) as error:
+        return _fail(error, str(error), 2)
+    except Exception as error:
+        return _fail(error, f"{type(error).__name__}: {error}", 1)
+
+
+def run() -> NoReturn:
+    """The program itself, which owns its process and so may change global settings."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's time limit is handled like Ctrl-C
+    warnings.formatwarning = lambda message, *_, **__: f"jaxmap: {message}\n"
+    with contextlib.suppress(OSError, RuntimeError):
+        _keep_compiled_programs()
+    code = main()
+    if code == 130:  # without waiting for a thread that is still compiling
+        sys.stderr.flush()
+        os._exit(code)
+    sys.exit(code)
+
+
+def _parser() -> argparse.ArgumentParser:
+    style: dict[str, Any] = {"epilog": _EXIT_CODES, "formatter_class": argparse.RawDescriptionHelpFormatter}
+    parser = argparse.ArgumentParser("jaxmap", description="Fit a model to every group of a table.", **style)
+    parser.add_argument("--version", action="version", version=f"jaxmap {jaxmap.__version__}")
+    about = "fit the model of a config file, and write a row for each group"
+    fit = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
+        "fit", help=about, description=about, **style
+    )
+    fit.add_argument("config", type=Path, metavar="CONFIG", help="a TOML file that names the table and the model")
+    fit.add_argument("--data", type=Path, metavar="FILE", help="a CSV, TSV or Parquet table, in place of the config's")
+    fit.add_argument(
+        "--output", type=Path, metavar="FILE", help=".csv, .tsv or .parquet (default: CONFIG_fits.csv, here)"
+    )
+    fit.add_argument("--report", type=Path, metavar="FILE.html", help="also write a page of plots")
+    fit.add_argument(
+        "--checkpoint", type=Path, metavar="FOLDER", help="keep finished chunks here, and resume from them"
+    )
+    fit.add_argument("--scheduler", metavar="ADDRESS", help="fit on the workers of this Dask scheduler")
+    return parser
+
+
+def _fail(error: BaseException, message: str, code: int) -> int:
+    if os.environ.get("JAXMAP_TRACEBACK") == "1":
+        raise error
+    print("jaxmap:", " ".join(" ".join([message, *getattr(error, "__notes__", ())]).split()), file=sys.stderr)
+    return code
+
+
+def _keep_compiled_programs() -> None:
+    """Whoever can write to the cache can run code, so it is used only if it is the user's alone."""
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxmap"
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+        if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022):
+            return
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -1,0 +1,49 @@
+"""A `Model` in the user's Python file, and the columns that it reads."""
+
+import runpy
+import sys
+import traceback
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+
+from jaxmap.cli.sources import Source
+from jaxmap.data.groups import grouped_batch
+from jaxmap.engine.job import Job
+from jaxmap.model import Model
+from jaxmap.names import UnknownName, choices
+from jaxmap.options import Options
+
+_ROWS = 61  # of the stand-in table
+
+
+def import_model(path: Path, name: str) -> Model:
+    path.open("rb").close()
+    sys.path.insert(0, str(path.parent.resolve()))  # so that it can import its neighbours
+    try:
+        found = runpy.run_path(str(path), run_name="jaxmap_user_model")
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        raise ValueError(f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from error
+    models = [key for key, value in found.items() if isinstance(value, Model)]
+    if name not in models:
+        raise ValueError(f"{path} has no jaxmap.Model called {name!r}. {choices(name, models)}")
+    return found[name]
+
+
+def columns_read(model: Model, source: Source, shared: dict[str, np.ndarray], per_group: Collection[str]) -> list[str]:
+    """The names under which the model reads columns, found by tracing it on a stand-in table."""
+    names = [name for name in dict.fromkeys([*source.headings, *per_group]) if name and name not in shared]
+    rows = _ROWS
+    while True:
+        table = dict.fromkeys([*names, ""], np.zeros(rows, int))
+        try:
+            job = Job(model, grouped_batch(table, "", shared, per_group), Options.parse({}))
+        except UnknownName as error:
+            source.find(str(error.name), [*shared])  # a heading in another letter case, or else this raises
+            if error.name in names:
+                raise
+            names.append(error.name)
+        else:
+            return [name for name in names if name in job.fitters[0].needs]

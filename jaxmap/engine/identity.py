@@ -1,0 +1,51 @@
+"""Digests that are the same in every process, of all that decides a chunk's answers."""
+
+import re
+from typing import Any
+
+import jax
+import numpy as np
+import xxhash
+
+from jaxmap.engine.fitter import Chunk, Fitter
+from jaxmap.objective.tracing import Traced, digest
+
+_ADDRESS = re.compile(r"0x[0-9a-f]+")
+
+
+def of_fitter(fitter: Fitter) -> str:
+    """Of the model as traced, the values that it closes over, the shared entries, the starts and the options."""
+    options, posterior, solver = fitter.options, fitter.posterior, fitter.solver and fitter.attempts[0].search
+    starts = [(s.start.values, s.start.jitter, s.evaluator and s.evaluator.traced) for s in fitter.starts]
+    functions = [value for value in jax.tree.leaves((posterior.functions, starts), _is_traced) if _is_traced(value)]
+    reads = {name for function in functions for name in function.graph.reads}
+    return _hash(
+        [(function.graph.key, function.graph.reads) for function in functions],
+        {name: value for name, value in fitter.form.shared.items() if name in reads},
+        jax.tree.leaves((posterior, starts)),
+        [sorted(start.start.values) for start in fitter.starts],
+        (posterior.coordinates, posterior.jacobian, fitter.solver, getattr(solver, "key", None)),
+        (options.dtype.name, float(options.tolerance), str(options.max_steps), int(options.seed), fitter.has_errors),
+    )
+
+
+def of_chunk(chunk: Chunk) -> str:
+    return _hash(*chunk)
+
+
+def _is_traced(value: Any) -> bool:
+    return isinstance(value, Traced)
+
+
+def _hash(*values: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(_text(values).encode())
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, np.ndarray | jax.Array):
+        return repr(digest(value))
+    if isinstance(value, dict | set | frozenset):
+        return repr(sorted(map(_text, value.items() if isinstance(value, dict) else value)))
+    if isinstance(value, tuple | list):
+        return f"({','.join(map(_text, value))})"
+    return repr(value) if isinstance(value, str | bytes) else _ADDRESS.sub("", repr(value))

@@ -1,0 +1,105 @@
+"""NumPyro models, against NumPyro's own MAP estimate and against closed forms."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+import scipy.optimize
+from jax.flatten_util import ravel_pytree
+from numpy.testing import assert_allclose
+from numpyro.infer import SVI, Trace_ELBO
+from numpyro.infer.autoguide import AutoDelta
+
+import jaxmap
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(30, 2))
+
+
+def regression(x, y):
+    w, noise = numpyro.sample("w", dist.Normal(0, 2).expand([2]).to_event(1)), numpyro.sample("noise", dist.Gamma(2, 1))
+    mean = numpyro.deterministic("mean", x @ w)
+    with numpyro.plate("rows", len(y)):
+        numpyro.sample("y", dist.Normal(mean, noise), obs=y)
+
+
+def shares(kinds, y):
+    p = numpyro.sample("p", dist.Dirichlet(jnp.full(kinds, 2.0)))
+    numpyro.sample("y", dist.Categorical(p), obs=y)
+
+
+def schools(sigma, y):
+    centre = numpyro.sample("centre", dist.Normal(0, 5))
+    with numpyro.plate("schools", len(y)):
+        numpyro.sample("y", dist.Normal(numpyro.sample("effect", dist.Normal(centre, 4)), sigma), obs=y)
+
+
+def capped(cap, y):
+    rate, spare = numpyro.sample("rate", dist.Uniform(0, cap)), numpyro.sample("spare", dist.Beta(3, 2))
+    with numpyro.handlers.scale(scale=0.5), numpyro.handlers.mask(mask=y < 6):
+        numpyro.sample("y", dist.Poisson(rate), obs=y)
+    numpyro.factor("tie", -((rate - spare) ** 2))
+
+
+def correlated(y):
+    root = numpyro.sample("root", dist.LKJCholesky(2, 2.0))
+    numpyro.sample("y", dist.MultivariateNormal(jnp.zeros(2), scale_tril=root), obs=y)
+
+
+CASES = {
+    regression: {"x": X, "y": RNG.normal(X @ [1, -2], 0.5)},
+    shares: {"kinds": 3, "y": RNG.integers(0, 3, 20)},
+    schools: {"sigma": np.full(5, 3.0), "y": RNG.normal(4, 5, 5)},
+    capped: {"cap": 20.0, "y": RNG.poisson(4, 12)},
+    correlated: {"y": X @ [[1, 0.6], [0, 0.8]]},
+}
+
+
+def auto_delta(function, data):
+    """AutoDelta's loss, minimised to the end by SciPy."""
+    with jax.enable_x64(True):
+        guide, key = AutoDelta(function), jax.random.key(0)
+        svi = SVI(function, guide, numpyro.optim.Adam(0.1), Trace_ELBO())
+        start, unravel = ravel_pytree(svi.optim.get_params(svi.init(key, **data).optim_state))
+        loss = jax.value_and_grad(lambda u: svi.loss.loss(key, svi.constrain_fn(unravel(u)), function, guide, **data))
+        best = scipy.optimize.minimize(jax.jit(loss), start, jac=True, tol=1e-9)
+        return jax.device_get(guide.median(svi.constrain_fn(unravel(best.x)))), -best.fun
+
+
+@pytest.mark.parametrize("function", CASES)
+def test_agrees_with_auto_delta(function):
+    data = CASES[function]
+    result, (expected, log_posterior) = (
+        jaxmap.fit(jaxmap.from_numpyro(function, data), data),
+        auto_delta(function, data),
+    )
+    assert result.converged
+    assert result.log_posterior == pytest.approx(log_posterior, abs=1e-7)
+    assert result.params.keys() == expected.keys()
+    for name, value in expected.items():
+        assert_allclose(result.params[name], value, atol=1e-5)
+
+
+def test_a_batch_with_its_own_bounds_and_a_lasso():
+    def model(cap, y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("a", dist.Uniform(0, cap)), 1), obs=y)
+        numpyro.sample("z", dist.Normal(numpyro.sample("b", dist.Laplace(0, 1)), 1), obs=y)
+
+    data = {"cap": np.array([9.0, 2.0, 0.1]), "y": np.array([3.0, 3.0, 0.5])}
+    result = jaxmap.fit_batch(jaxmap.from_numpyro(model, {"cap": 9.0, "y": 1.0}), data)
+    assert result.converged.all()
+    assert_allclose([result.params["a"], result.params["b"]], [[3, 2, 0.1], [2, 2, 0]], atol=1e-9)
+
+
+def test_the_jacobian_enters_only_when_asked_for():
+    model = jaxmap.from_numpyro(lambda: numpyro.sample("x", dist.Gamma(3, 2)), {})
+    assert_allclose([jaxmap.fit(model, jacobian=flag).params["x"] for flag in (False, True)], [1, 1.5], rtol=1e-6)
+
+
+def test_what_has_no_mode_to_find_is_refused():
+    with pytest.raises(ValueError, match="'k' is discrete"):
+        jaxmap.from_numpyro(lambda: numpyro.sample("k", dist.Poisson(3.0)), {})
+    with pytest.raises(ValueError, match="'b' depends on another parameter"):
+        jaxmap.from_numpyro(lambda: numpyro.sample("b", dist.Uniform(0, numpyro.sample("a", dist.Exponential()))), {})
