@@ -1,6 +1,8 @@
 """Reading and replaying jaxprs, the graphs into which JAX traces a function."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -9,6 +11,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 Equation = Any  # JAX's own annotations of an equation's types are too loose to check against
 Apply = Callable[[Equation, list[Any]], list[Any]]
 
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp complex conj
     convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow
@@ -107,3 +110,44 @@ def live_equations(jaxpr: Any) -> tuple[list[Equation], set[Any]]:
             kept.append(equation)
             needed.update(variables(equation.invars))
     return kept[::-1], needed
+
+
+@dataclass(frozen=True)
+class Program:
+    """The parts of a jaxpr that `replay` reads."""
+
+    constvars: list[Any]
+    invars: list[Any]
+    eqns: list[Equation]
+    outvars: list[Any]
+
+
+def pruned(jaxpr: Any) -> Program:
+    return Program(list(jaxpr.constvars), list(jaxpr.invars), live_equations(jaxpr)[0], list(jaxpr.outvars))
+
+
+def reached(jaxpr: Any, flags: Sequence[bool]) -> list[bool]:
+    """Which outputs may depend on the flagged inputs."""
+    marked = {var for var, flag in zip(jaxpr.invars, flags, strict=True) if flag}
+    for equation in jaxpr.eqns:
+        if not marked.isdisjoint(variables(equation.invars)):
+            marked.update(equation.outvars)
+    return [not isinstance(atom, Literal) and atom in marked for atom in jaxpr.outvars]
+
+
+def scan_counts(equation: Equation) -> tuple[int, int]:
+    """How many of a scan's inputs are constants, and how many are carried. The rest have an axis to scan along."""
+    body = equation.params["jaxpr"].jaxpr
+    carried = sum(a.aval.ndim == b.aval.ndim for a, b in zip(equation.outvars, body.outvars, strict=True))
+    return sum(a.aval.ndim == b.aval.ndim for a, b in zip(equation.invars, body.invars, strict=True)) - carried, carried
+
+
+def inlined(equation: Equation, inputs: list[Any]) -> tuple[Any, list[Any]] | None:
+    """The graph that an equation only wraps for the sake of its derivatives, with that graph's inputs."""
+    name, params = equation.primitive.name, equation.params
+    if name in ("custom_jvp_call", "custom_vjp_call", "closed_call"):
+        return params["call_jaxpr"], inputs
+    if name == "custom_linear_solve":
+        lengths = params["const_lengths"]
+        return params["jaxprs"].solve, inputs[sum(lengths[:2]) : sum(lengths[:3])] + inputs[sum(lengths) :]
+    return None

@@ -1,7 +1,7 @@
-"""float64 logarithms and gamma functions in plain arithmetic, which XLA vectorises on the CPU.
+"""float64 logarithms, powers, waves and gamma functions in plain arithmetic, which XLA vectorises on the CPU.
 
 XLA's own call libm one element at a time. These hold on the whole real line, infinities and NaN included,
-and are not meant to be differentiated: they stand in for primitives after differentiation.
+but for huge angles. They are not meant to be differentiated: they stand in for primitives after differentiation.
 """
 
 import math
@@ -14,6 +14,9 @@ from jax import Array, lax
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798)
 _ROOT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
 _TINY = float(np.finfo(np.float64).tiny)
+LARGEST_ANGLE = 1e6  # for `sin` and `cos`
+# pi / 2 in parts, the first two so short that their multiples are exact
+_QUARTER_TURN = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)
 _SHIFT = 8  # from here up, the asymptotic series are good to rounding
 
 
@@ -96,3 +99,34 @@ def trigamma(x: Array) -> Array:
     reciprocals = (b * c * d * whole, a * c * d * whole, a * b * d * whole, a * b * c * whole)
     value = series + jnp.where(small, sum(r * (square * r - 2) for r in reciprocals), 0)
     return jnp.where(x > 0, value, (math.pi / _sine_pi(x - jnp.round(x))) ** 2 - value)
+
+
+def pow(x: Array, y: Array) -> Array:
+    """x^y as exp(y log|x|), which costs about |y log x| units in the last place. The special cases are C's."""
+    size, whole = jnp.abs(x), y == jnp.floor(y)
+    value = jnp.where((y == 0) | (size == 1), 1, jnp.exp(y * log(size)))
+    odd = whole & (0.5 * y != jnp.floor(0.5 * y))
+    value = jnp.where(jnp.signbit(x) & odd, -value, value)
+    return jnp.where((x < 0) & (x > -jnp.inf) & ~whole, jnp.nan, value)
+
+
+def erf(x: Array) -> Array:
+    series = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(13)]
+    return jnp.where(jnp.abs(x) < 0.5, x * polynomial(x * x, series), jnp.sign(x) * (1 - lax.erfc(jnp.abs(x))))
+
+
+def _sine(x: Array, quarters: int) -> Array:
+    """sin(x + quarters pi/2), from the nearest point at which it is zero."""
+    halves = jnp.floor(x / math.pi + (0.5 + 0.5 * quarters))
+    for part in _QUARTER_TURN:
+        x = x - (2 * halves - quarters) * part
+    value = x * polynomial(x * x, [(-1) ** k / math.factorial(2 * k + 1) for k in range(11)])
+    return jnp.where(0.5 * halves == jnp.floor(0.5 * halves), value, -value)
+
+
+def sin(x: Array) -> Array:
+    return _sine(x, 0)
+
+
+def cos(x: Array) -> Array:
+    return _sine(x, 1)

@@ -15,6 +15,10 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jaxmap.graphs import ELEMENTWISE
 
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+# Our own threads fill the cores, `rewrite` cuts long sums into blocks, and jax 0.10 drops barriers before it fuses.
+_PASSES_OFF = ["cpu-parallel-task-assigner", "tree_reduction_rewriter"]
+_PASSES_OFF += ["cse_barrier_expander"] * (jax.__version_info__ < (0, 11))
+_ONE_CORE = {"xla_disable_hlo_passes": ",".join(_PASSES_OFF), "xla_cpu_enable_concurrency_optimized_scheduler": False}
 # YNNPACK's reductions are slower than XLA's own at these sizes, and its max drops NaN in jax 0.10.
 _OWN_REDUCTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
 # The older code generator compiles a third faster, and its programs run a little slower.
@@ -42,8 +46,9 @@ def compiler_options(platform: str, primitives: Collection[str], *, brief: bool 
     """The options for a program with these primitives, of those that XLA knows. A `brief` one runs in no time."""
     if platform != "cpu" or not _wanted():
         return {}
-    options = _OWN_REDUCTIONS | (_WIDE_VECTORS if _NARROW_ONLY.isdisjoint(primitives) else {})
+    options = _ONE_CORE | _OWN_REDUCTIONS | (_WIDE_VECTORS if _NARROW_ONLY.isdisjoint(primitives) else {})
     options |= _QUICK_COMPILE if brief and jax.__version_info__ < (0, 11) else {}
+    options |= eval(os.environ.get("XO", "{}"))
     return {name: value for name, value in options.items() if _is_known(name, value)}
 
 

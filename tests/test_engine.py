@@ -15,6 +15,7 @@ from jaxmap.data.batch import array_batch
 from jaxmap.engine.job import Job
 from jaxmap.engine.kernels import Kernel
 from jaxmap.engine.lanes import run_lanes
+from jaxmap.engine.lanewise import Tile
 from jaxmap.engine.pieces import Piece
 from jaxmap.options import Options
 
@@ -34,7 +35,7 @@ def test_lanes_give_each_problem_its_own_steps(lanes, count):
 
     def run(needed, count):
         begin = lambda given, _: Countdown(given, 0 * given, given < 0)  # noqa: E731
-        return run_lanes(begin, step, lambda state: state.taken, needed, None, count, lanes)
+        return run_lanes(begin, step, ["taken"], needed, None, count, Tile(lanes, True))["taken"]
 
     assert_array_equal(jax.jit(run)(needed, count)[:count], needed[:count])
 
@@ -80,7 +81,9 @@ def test_every_solver_lowers_for_cuda_with_tf32_off(solver, monkeypatch):
     def lower(kernel, common, inputs):
         with jaxmap.objective.tracing.precision(kernel.dtype):
             shapes = kernel.shapes(kernel.program.sizes)
-            traced = jax.jit(lambda *given: kernel.program(*given)).trace(common, shapes, np.int32(1))
+            traced = jax.jit(lambda *given: kernel.program.finished(*given, kernel.program.searched(*given))).trace(
+                common, shapes, np.int32(1)
+            )
             raise Lowered(kernel.program.sizes.lanes, traced.lower(lowering_platforms=("cuda",)).as_text())
 
     monkeypatch.setattr(Kernel, "__call__", lower)

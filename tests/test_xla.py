@@ -10,8 +10,9 @@ from jax.scipy import special as jax_special
 from numpy.testing import assert_allclose
 
 from jaxmap import Model, fit_batch, special, xla
+from jaxmap.engine.lanewise import Lanewise, Tile
 from jaxmap.graphs import primitives
-from jaxmap.objective.rewrite import rewritten
+from jaxmap.objective.tracing import trace
 
 EXACT = {
     "log": mpmath.log,
@@ -56,15 +57,108 @@ def test_functions_at_poles_and_infinities(name, expected):
     assert_allclose(jax.jit(getattr(special, name))(x), expected, atol=1e-14)
 
 
+def rewritten(function, lanes=1, long_axis=np.inf):
+    """`function` as the engine runs it on the CPU. With several lanes it is mapped over the first axis."""
+    tile = Tile(lanes, True, long_axis)
+
+    def run(*rows):
+        rows = [jnp.asarray(a)[None] if lanes == 1 else a for a in rows]
+        mapped = Lanewise(function, tuple(jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for a in rows), tile)
+        found = jax.tree.map(lambda y, like: tile.leave(y, like.shape), mapped(*map(tile.enter, rows)), mapped.outputs)
+        return jax.tree.map(lambda y: y[0], found) if lanes == 1 else found
+
+    return lambda *given: jax.jit(run).lower(*given).compile(xla.compiler_options("cpu", ()))(*given), run
+
+
+SPECIAL = np.array([0.0, -0.0, 1, -1, 0.5, -0.5, 2, -2, 3, -3, 1e-300, -1e-300, 1e300, -1e300, np.inf, -np.inf, np.nan])
+
+
+@pytest.mark.parametrize("name", ["sin", "cos", "erf"])
+@pytest.mark.parametrize("largest", [1, 6, 300])
+def test_waves_and_erf_over_the_whole_line(name, largest):
+    rng = np.random.default_rng(0)
+    x = np.concatenate([10 ** rng.uniform(-3, largest, 300), np.pi / 2 * np.arange(40), 10 ** -rng.uniform(0, 300, 20)])
+    x *= rng.choice([-1, 1], len(x))
+    with mpmath.workdps(350):
+        exact = [float(getattr(mpmath, name)(mpmath.mpf(min(max(v, -9), 9) if name == "erf" else v))) for v in x]
+    function = getattr(lax, name)
+    assert_allclose(rewritten(function)[0](x), exact, rtol=2e-15)
+    assert_allclose(rewritten(function)[0](SPECIAL), function(SPECIAL), rtol=2e-15)
+
+
+def test_powers_over_the_whole_plane():
+    rng = np.random.default_rng(0)
+    x, y = 10 ** rng.uniform(-30, 30, 500), rng.normal(0, 2, 500)
+    exact = np.array([float(mpmath.mpf(a) ** b) for a, b in zip(x, y, strict=True)])
+    assert np.all(np.abs(rewritten(lax.pow)[0](x, y) / exact - 1) < 5e-16 * (1 + np.abs(y * np.log(x))))
+    x, y = np.meshgrid(SPECIAL, SPECIAL)
+    with np.errstate(all="ignore"):
+        assert_allclose(rewritten(lax.pow)[0](x, y), x**y, rtol=1e-12)
+
+
+def test_logaddexp_keeps_its_value_and_derivatives():
+    def function(p, _):
+        return jnp.logaddexp(p[0], p[1])
+
+    traced = trace(function, np.zeros(2), {})
+    points = np.array([[0, 0], [1, 3], [-800, 2], [40, 1e-300], [-np.inf, 1], [5, 5 - 1e-9], [1e300, -1e300]])
+    assert str(jax.make_jaxpr(jax.grad(traced))(points[0], {})).count(" exp ") < 3
+    share = jax_special.expit(points[:, 0] - points[:, 1])
+    other = jax_special.expit(points[:, 1] - points[:, 0])
+    assert_allclose(jax.vmap(jax.grad(traced))(points, {}), np.stack([share, other], 1), rtol=1e-14)
+    assert_allclose(jax.vmap(jax.hessian(traced))(points, {})[:, 0, 1], -share * other, rtol=1e-14)
+    pairs = np.stack(np.meshgrid(SPECIAL, SPECIAL), -1).reshape(-1, 2)
+    assert_allclose(jax.vmap(traced)(pairs, {}), jax.vmap(function)(pairs, {}), rtol=1e-15)
+
+
+SHARED = np.random.default_rng(1).normal(size=(20, 101))
+
+
+def assorted(x, a):
+    """Something for each rule of `Lanewise`, and for its fallback. `x` has 6 elements, and `a` is 101 by 6."""
+    small, rows = x.reshape(2, 3), a @ x
+
+    def halve(carry):
+        return carry[0] / 2, carry[1] + 1
+
+    return [
+        (rows.sum(), a.sum(0), a.sum(), a[:57].T.sum(1), (a * a).max(0), rows[::3], rows[:, None] * x, a.T @ a),
+        (small.T @ small, small @ SHARED[:3, :2], SHARED @ a, a.T @ SHARED.T, SHARED @ rows, rows @ SHARED.T),
+        (np.eye(6) @ a.T, a @ np.eye(6), jnp.einsum("ij,ikj->ik", small, x[None, :, None] * small[:, None])),
+        (jnp.pad(x[:1], (2, 1)), jnp.pad(small, 1, constant_values=x[0]), jnp.concatenate([x, np.ones(2)])[::-1]),
+        (jnp.cumsum(x), jnp.sort(x), x[jnp.argmax(x)], x.at[np.array([1, 1])].add(x[2]), jnp.where(x[0] > 0, x, 1)),
+        (jnp.linalg.solve(small @ small.T, x[:2]), jax.grad(lambda x: jnp.sin(x[1] * x[4]) + jax.nn.relu(x).sum())(x)),
+        lax.while_loop(lambda carry: jnp.abs(carry[0]).max() > 0.1, halve, (x, 0)),
+        lax.cond(x[0] > 0, lambda: (x, 1.0), lambda: (-x, x[1])),
+        lax.scan(lambda c, v: ((c[1], c[0] + v, c[2] + 1), (c[0], c[2])), (0.0, 0.0, 0), rows, reverse=True),
+        lax.fori_loop(0, 3, lambda i, v: lax.cond(i > 0, lambda: v * x[i], lambda: v), x),
+    ]
+
+
+@pytest.mark.parametrize(("lanes", "long_axis"), [(1, np.inf), (6, np.inf), (6, 96)])
+def test_lanes_compute_what_vmap_does(lanes, long_axis):
+    rng = np.random.default_rng(0)
+    x, a = rng.normal(size=(6, 6)), rng.normal(size=(6, 101, 6))
+    given, plain = ((x[0], a[0]), assorted) if lanes == 1 else ((x, a), jax.vmap(assorted))
+    found = rewritten(assorted, lanes, long_axis)[0](*given)
+    jax.tree.map(
+        lambda *pair: assert_allclose(*pair, rtol=1e-10, atol=1e-12, strict=True), found, jax.jit(plain)(*given)
+    )
+
+
+def test_a_long_sum_in_float32_keeps_its_digits():
+    assert_allclose(rewritten(jnp.sum)[0](np.full(3_000_001, 0.1, np.float32)), 300_000.1, rtol=2e-6)
+
+
 def test_the_rewrite_replaces_slow_primitives_and_keeps_values():
     def f(x):
         scanned = lax.scan(lambda c, v: (jnp.log(c + v), c), 2.0, x)[1]
         return jnp.sum(jax_special.gammaln(x) * jnp.logaddexp(0, x) + scanned * jax_special.erf(x))
 
     x, hessian = np.linspace(1.1, 30, 7), jax.hessian(f)
-    used = primitives(jax.make_jaxpr(rewritten(hessian))(x))
+    used = primitives(jax.make_jaxpr(rewritten(hessian)[1])(x))
     assert used.isdisjoint({"log", "log1p", "lgamma", "digamma", "polygamma"})
-    assert_allclose(jax.jit(rewritten(hessian))(x), jax.jit(hessian)(x), rtol=1e-9)
+    assert_allclose(rewritten(hessian)[0](x), jax.jit(hessian)(x), rtol=1e-9)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])

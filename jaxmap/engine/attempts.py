@@ -14,7 +14,8 @@ from jaxmap.objective.posterior import Posterior
 from jaxmap.objective.tracing import precision
 from jaxmap.options import Options
 from jaxmap.solvers import BFGS, EM, GaussNewton, Newton, NewtonCG, Solver
-from jaxmap.solvers.base import DEFAULT_STEPS
+from jaxmap.solvers.base import DEFAULT_STEPS, MATRIX_SEARCH_SIZE
+from jaxmap.solvers.polish import Polish
 from jaxmap.status import Status
 
 SOLVERS: dict[str, Solver] = {
@@ -26,7 +27,6 @@ SOLVERS: dict[str, Solver] = {
     "jax_scipy_bfgs": solvers.JaxScipyBFGS(),
     "anneal": solvers.Anneal(),
 }
-_MATRIX_SEARCH_SIZE = 200  # above this, products with the Hessian are a cheaper way to search than matrices
 _MOST_STEPS = 2**30
 _BRIEF = 150  # steps for an attempt that either works soon or is followed by a surer one
 _ILL_CONDITIONED = (Status.MAX_STEPS, Status.STALLED, Status.NOT_IDENTIFIED)
@@ -36,10 +36,12 @@ _FAILED = (*_ILL_CONDITIONED, Status.NO_MODE)
 class Attempt(NamedTuple):
     search: Solver | None
     finish: Newton
-    search_steps: int  # 0 skips the search without compiling another program
+    search_steps: int
     dtype: np.dtype = np.dtype("float64")
     retries: tuple[Status, ...] = _FAILED
     newton_steps: int = DEFAULT_STEPS
+    rare: bool = False  # few problems get here, and those may take long, so they do not hold up a tile
+    resumes: bool = False  # from where the last attempt stopped, and not from the start
 
     def max_steps(self, options: Options) -> int:
         return min(options.max_steps or self.search_steps + self.newton_steps, _MOST_STEPS)
@@ -71,11 +73,12 @@ def find_solver(model: Model, options: Options) -> Solver | None:
 
 
 def plan_attempts(solver: Solver | None, posterior: Posterior, options: Options) -> list[Attempt]:
-    size, structured = posterior.coordinates.size, posterior.fisher is not None
+    coordinates, structured = posterior.coordinates, posterior.fisher is not None
+    size = coordinates.size
     _check(solver, posterior)
-    unwanted = options.errors == "none" and size > _MATRIX_SEARCH_SIZE and not (solver and solver.dense)
+    unwanted = options.errors == "none" and size > MATRIX_SEARCH_SIZE and not (solver and solver.dense)
     then_qr = (
-        structured and 1 < size <= _MATRIX_SEARCH_SIZE and not posterior.numerical and solver in (None, GaussNewton())
+        structured and 1 < size <= MATRIX_SEARCH_SIZE and not posterior.numerical and solver in (None, GaussNewton())
     )
     finish = NewtonCG() if size > DENSE_SIZE or unwanted else Newton(getattr(solver, "by_qr", False), wary=then_qr)
     if isinstance(solver, Newton):
@@ -84,26 +87,42 @@ def plan_attempts(solver: Solver | None, posterior: Posterior, options: Options)
         with precision(options.dtype):
             solver = solver.for_posterior(posterior, options.dtype)
         attempts = [Attempt(solver, finish, solver.budget(options.max_steps))]
-    elif posterior.coordinates.kinked or posterior.quadratic or posterior.numerical or not finish.dense:
+    elif coordinates.kinked or posterior.numerical or not finish.dense or (posterior.quadratic and coordinates.bounded):
         attempts = [Attempt(None, finish, 0)]
     else:
         # A quick search settles most problems. Newton's method from the start is surer, and diagnoses better.
         # Fisher scoring is slower than BFGS, but less apt to overshoot into a distant local mode.
-        search = NewtonCG() if size > _MATRIX_SEARCH_SIZE else GaussNewton() if structured else BFGS()
-        quick = Attempt(search, finish, 40 + 4 * size)
-        attempts = [quick._replace(newton_steps=_BRIEF), quick._replace(search_steps=0)]
+        import os
+
+        search = (
+            NewtonCG()
+            if size > MATRIX_SEARCH_SIZE
+            else GaussNewton()
+            if structured and not os.environ.get("BF")
+            else BFGS()
+        )
+        quick = Attempt(
+            None if posterior.quadratic else search, Polish(wary=then_qr), 100 + 4 * size, newton_steps=_BRIEF
+        )
+        sure = Attempt(None, finish, 0, rare=not coordinates.bounded)  # a mode on an edge is not rare
+        attempts = [quick, sure._replace(newton_steps=_BRIEF, resumes=True), sure]
     if then_qr:
         attempts.append(
-            Attempt(GaussNewton(by_qr=True), Newton(by_qr=True), _BRIEF, retries=_ILL_CONDITIONED, newton_steps=_BRIEF)
+            Attempt(
+                GaussNewton(by_qr=True),
+                Newton(by_qr=True),
+                _BRIEF,
+                retries=_ILL_CONDITIONED,
+                newton_steps=_BRIEF,
+                rare=True,
+            )
         )
     if options.dtype == np.float32:
         # float32 cannot tell an ill-conditioned mode from none, so its failures are settled in float64.
         first, *others = attempts
-        attempts = [
-            first._replace(dtype=options.dtype, newton_steps=_BRIEF),
-            first._replace(retries=(*_FAILED, Status.NON_FINITE)),
-            *others,
-        ]
+        second, *others = others if isinstance(first.finish, Polish) else attempts
+        narrow = first._replace(dtype=options.dtype, newton_steps=_BRIEF)
+        attempts = [narrow, second._replace(retries=(*_FAILED, Status.NON_FINITE)), *others]
     return attempts
 
 
@@ -117,8 +136,8 @@ def _check(solver: Any, posterior: Posterior) -> None:
         raise ValueError(
             f'{solver} keeps a matrix, and {size:,} parameters are over {DENSE_SIZE:,}. Use "auto" or "lbfgs".'
         )
-    if posterior.numerical and size > _MATRIX_SEARCH_SIZE:
+    if posterior.numerical and size > MATRIX_SEARCH_SIZE:
         raise ValueError(
-            f"JAX cannot differentiate this model, and numerical derivatives are limited to {_MATRIX_SEARCH_SIZE} "
+            f"JAX cannot differentiate this model, and numerical derivatives are limited to {MATRIX_SEARCH_SIZE} "
             f"parameters, not {size:,}. Give the outside code a jax.custom_jvp."
         )

@@ -102,11 +102,14 @@ class Fitter:
             failing = np.flatnonzero(np.isin(answer.status, attempt.retries) & (answer.steps < (limit or np.inf)))
             if len(failing):
                 old = jax.tree.map(lambda a, rows=failing: a[rows], answer)
-                new = self._run(attempt, chunk.take(failing), points[failing], jitter, old.steps, device)
+                resumed = attempt.resumes & (old.status != Status.NON_FINITE)
+                starts = np.where(resumed[:, None], old.params, points[failing])
+                new = self._run(attempt, chunk.take(failing), starts, jitter * (not attempt.resumes), old.steps, device)
                 # Of two failures, the later stands unless the earlier got higher, or the later has no diagnosis.
                 as_high = ~(new.objective > old.objective + _tie(old.objective))
                 informative = (new.status != Status.MAX_STEPS) | (old.status == Status.MAX_STEPS)
                 better = (new.status == Status.CONVERGED) | (as_high & informative)
+                better = np.where(resumed, new.status != Status.NON_FINITE, better)
                 new = _where(better, new, old)._replace(steps=old.steps + new.steps)
                 answer = jax.tree.map(np.array, answer)
                 with np.errstate(over="ignore"):
@@ -121,8 +124,11 @@ class Fitter:
         feed, posterior = self.traced(dtype)
         own = feed.own(posterior.reads)
         inputs = Inputs(own, jax.ShapeDtypeStruct(points.shape[1:], dtype), jax.ShapeDtypeStruct((), np.int32))
-        program = functools.partial(Fit, attempt.search, attempt.finish, self.has_errors)
-        kernel = self.kernel((attempt.search, attempt.finish), program, inputs, dtype, device)
+
+        def program(sizes: Sizes) -> Fit:
+            return Fit(attempt.search, attempt.finish, self.has_errors, sizes.narrowed() if attempt.rare else sizes)
+
+        kernel = self.kernel((attempt.search, attempt.finish, attempt.rare), program, inputs, dtype, device)
         common = attempt.common(*self.placed(chunk, dtype, device), options, jitter)
         steps = attempt.max_steps(options) - spent * bool(options.max_steps)
         return kernel(common, Inputs({name: chunk.data[name] for name in own}, points, steps))

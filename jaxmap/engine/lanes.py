@@ -1,87 +1,98 @@
 """Loops over the first `count` problems of a chunk, a few at a time, inside one compiled program.
 
-A chunk's arrays have a fixed length and `count` is a run-time value, so a new batch size compiles nothing.
+A chunk's arrays have a fixed length and `count` is a run-time value, so a new batch size compiles nothing. They lead
+with the problems, while the arrays of the problems under way end with them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmap.engine.lanewise import Lanewise, Tile
 from jaxmap.solvers.linalg import choose
 
 
-def _take(tree: Any, ids: Array) -> Any:
-    return jax.tree.map(lambda a: a.at[ids].get(mode="promise_in_bounds"), tree)
-
-
-def _across(function: Callable[..., Any], lanes: int) -> Callable[..., Any]:
-    """`function` over the leading axis. One lane is not mapped, so that its loops and branches stay real ones."""
-    if lanes > 1:
-        return jax.vmap(function)
-    return lambda *trees: jax.tree.map(lambda a: a[None], function(*jax.tree.map(lambda a: a[0], trees)))
+def _one(tree: Any) -> Any:
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), tree)
 
 
 def _blank(shapes: Any, inputs: Any) -> Any:
     capacity = len(jax.tree.leaves(inputs)[0])
-    return jax.tree.map(lambda a: jnp.zeros((capacity, *a.shape[1:]), a.dtype), shapes)
+    return jax.tree.map(lambda a: jnp.zeros((capacity, *a.shape), a.dtype), shapes)
 
 
-def map_tiles(function: Callable[[Any], Any], inputs: Any, count: Array, lanes: int) -> Any:
-    """`function` of each problem's inputs. `lanes` divides the chunk's length."""
-    mapped = jax.jit(_across(function, lanes), inline=True)  # traced once, for its shapes and for the loop
-
-    def tile(first: Any) -> Any:
-        return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, first, lanes), inputs)
+def map_tiles(function: Callable[[Any], Any], inputs: Any, count: Array, tile: Tile) -> Any:
+    """`function` of each problem's inputs. The tile's lanes divide the chunk's length."""
+    mapped, lanes = Lanewise(function, (_one(inputs),), tile), tile.lanes
 
     def fill(index: Array, outputs: Any) -> Any:
-        first = index * lanes
-        return jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, first, 0), outputs, mapped(tile(first)))
+        def read(whole: Array) -> Array:
+            return tile.enter(lax.dynamic_slice_in_dim(whole, index * lanes, lanes, allow_negative_indices=False))
 
-    outputs = _blank(jax.eval_shape(mapped, tile(0)), inputs)
-    return lax.fori_loop(0, (count + lanes - 1) // lanes, fill, outputs)
+        def write(whole: Array, found: Array) -> Array:
+            rows = tile.leave(found, whole.shape[1:])
+            return lax.dynamic_update_slice_in_dim(whole, rows, index * lanes, 0, allow_negative_indices=False)
+
+        return jax.tree.map(write, outputs, mapped(jax.tree.map(read, inputs)))
+
+    return lax.fori_loop(0, (count + lanes - 1) // lanes, fill, _blank(mapped.outputs, inputs))
 
 
 def run_lanes(
     begin: Callable[[Any, Any], Any],
     step: Callable[[Any, Any], Any],
-    keep: Callable[[Any], Any],
+    kept: Sequence[str],
     inputs: Any,
     seeds: Any,
     count: Array,
-    lanes: int,
+    tile: Tile,
 ) -> Any:
-    """Step each problem from `begin(inputs, seed)` until its state is `done`, and return `keep(state)`.
+    """Step each problem from `begin(inputs, seed)` until its state is `done`, and return the fields that are `kept`.
 
-    Once a quarter of the lanes have finished, they are handed the next problems. So the cost follows the mean
+    Once a third of the lanes have finished, they are handed the next problems. So the cost follows the mean
     number of steps, while most steps gather and scatter nothing.
     """
-    capacity = len(jax.tree.leaves(inputs)[0])
-    begin_all = jax.jit(_across(begin, lanes), inline=True)
-    step_all = _across(step if lanes == 1 else lambda given, s: choose(s.done, s, step(given, s)), lanes)
+
+    def keep(state: Any) -> dict[str, Any]:
+        return {name: getattr(state, name, None) for name in kept}
+
+    def advance(state: Any, given: Any) -> Any:
+        """A finished lane goes on computing, and only what is kept of it stands still."""
+        new, frozen = step(given, state), {"done", *kept}.intersection(state._fields)
+        return new._replace(**{name: choose(state.done, getattr(state, name), getattr(new, name)) for name in frozen})
+
+    def solve(row: Any) -> Any:
+        return keep(lax.while_loop(lambda state: ~state.done, lambda state: step(row[0], state), begin(*row)))
+
+    if tile.lanes == 1:
+        return map_tiles(solve, (inputs, seeds), count, tile)
+    capacity, lanes = len(jax.tree.leaves(inputs)[0]), tile.lanes
+    begin = jax.jit(begin)  # traced once, for its shapes and for the loop
+    state = jax.eval_shape(begin, *_one((inputs, seeds)))
+    begin_all = Lanewise(lambda s, *row: choose(s.done, begin(*row), s), (state, *_one((inputs, seeds))), tile)
+    step_all = Lanewise(advance, (state, _one(inputs)), tile)
 
     def refill_and_run(carry: Any) -> Any:
         ids, queued, states, outputs = carry
-        vacant = states.done
-        places = jnp.cumsum(vacant, dtype=jnp.int32)
-        ids, queued = jnp.where(vacant, queued + places - 1, ids), queued + places[-1]
+        places = jnp.cumsum(states.done, dtype=jnp.int32)
+        ids, queued = jnp.where(states.done, queued + places - 1, ids), queued + places[-1]
         real, rows = ids < count, jnp.minimum(ids, count - 1)
-        given = _take(inputs, rows)
-        states = jax.vmap(choose)(vacant, begin_all(given, _take(seeds, rows)), states)
+        given, seed = jax.tree.map(lambda a: tile.enter(a.at[rows].get(mode="promise_in_bounds")), (inputs, seeds))
+        states = begin_all(states, given, seed)
         states = states._replace(done=states.done | ~real)
 
-        enough = jnp.where(queued < count, max(1, lanes // 4), lanes)
-        states = lax.while_loop(
-            lambda states: states.done.sum() < enough, lambda states: step_all(given, states), states
-        )
+        enough = jnp.where(queued < count, max(1, lanes // 3), lanes)
+        states = lax.while_loop(lambda s: s.done.sum() < enough, lambda s: step_all(s, given), states)
         finished = jnp.where(states.done & real, ids, capacity)
-        outputs = jax.tree.map(lambda a, b: a.at[finished].set(b, mode="drop"), outputs, keep(states))
-        return ids, queued, states, outputs
 
-    ids = jnp.zeros(lanes, jnp.int32)
-    shapes = jax.eval_shape(begin_all, _take(inputs, ids), _take(seeds, ids))
-    states = jax.tree.map(lambda a: jnp.ones(a.shape, a.dtype), shapes)  # every lane starts out done
-    start = (ids, jnp.int32(0), states, _blank(keep(shapes), inputs))
+        def write(whole: Array, found: Array) -> Array:
+            return whole.at[finished].set(tile.leave(found, whole.shape[1:]), mode="drop")
+
+        return ids, queued, states, jax.tree.map(write, outputs, keep(states))
+
+    states = jax.tree.map(lambda a: tile.enter(jnp.ones((lanes, *a.shape), a.dtype)), state)  # all start out done
+    start = (jnp.zeros(lanes, jnp.int32), jnp.int32(0), states, _blank(keep(state), inputs))
     return lax.while_loop(lambda carry: (carry[1] < count) | ~carry[2].done.all(), refill_and_run, start)[-1]

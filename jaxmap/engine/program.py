@@ -1,6 +1,7 @@
 """The compiled programs: fit a chunk of problems, or evaluate a function on each."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -45,11 +46,15 @@ class Fit:
     errors: bool
     sizes: Sizes
 
-    def __call__(self, common: Common, inputs: Inputs, count: Array) -> Answer:
-        return self.answers(common, inputs, self.endings(common, inputs, count), count)
+    @property
+    def stages(self) -> list[Callable[..., Any]]:
+        return [self.searched, self.finished] if self.search else [functools.partial(self.finished, found=None)]
+
+    def finished(self, common: Common, inputs: Inputs, count: Array, found: Any) -> Answer:
+        return self.answers(common, inputs, self.endings(common, inputs, count, found), count)
 
     def problem(self, common: Common, given: Inputs) -> Problem:
-        return Problem(common.posterior, common.shared | given.data, given.start, on_cpu=self.sizes.on_cpu)
+        return Problem(common.posterior, common.shared | given.data, given.start)
 
     def answers(self, common: Common, inputs: Inputs, endings: Ending, count: Array) -> Answer:
         def answer(row: tuple[Inputs, Ending]) -> Answer:
@@ -57,50 +62,47 @@ class Fit:
             ending = ending._replace(steps=jnp.minimum(ending.steps, given.max_steps))
             return make_answer(self.problem(common, given), ending, errors=self.errors, by_qr=self.finish.by_qr)
 
-        return map_tiles(answer, (inputs, endings), count, self.sizes.hessian_lanes)
+        return map_tiles(answer, (inputs, endings), count, self.sizes.hessian_tile)
 
-    def endings(self, common: Common, inputs: Inputs, count: Array) -> Ending:
-        search, finish, sizes = self.search, self.finish, self.sizes
-        problem_of = functools.partial(self.problem, common)
+    def searched(self, common: Common, inputs: Inputs, count: Array) -> dict[str, Any] | None:
+        """Where the search, if there is one, leaves each problem."""
+        if (search := self.search) is None:
+            return None
 
-        def first_point(problem: Problem) -> Array:
-            z = problem.first_point()
-            u = problem.unconstrain(z)
-            relative = ~jnp.isfinite(problem.lower) & ~jnp.isfinite(problem.upper) & (u != 0)
-            return jnp.where(common.jitter == 0, z, problem.constrain(u + common.jitter * jnp.where(relative, u, 1)))
-
-        def begin_search(given: Inputs) -> Any:
-            assert search is not None
-            problem = problem_of(given)
-            state = search.init(problem, first_point(problem))
+        def begin(given: Inputs) -> Any:
+            problem = self.problem(common, given)
+            state = search.init(problem, _first_point(problem, common.jitter))
             return state._replace(done=state.done | (common.search_steps == 0))
 
-        def search_step(given: Inputs, state: Any) -> Any:
-            assert search is not None
+        def step(given: Inputs, state: Any) -> Any:
             goal = Goal(common.tolerance, jnp.minimum(common.search_steps, given.max_steps), common.seed)
-            return search.step(problem_of(given), state, goal)
+            return search.step(self.problem(common, given), state, goal)
 
-        def begin_finish(given: Inputs, found: Any) -> Any:
-            problem = problem_of(given)
-            if search is None:
-                return finish.init(problem, first_point(problem))
-            x, steps, _ = found
-            z = search.position(problem, x)
-            z = jnp.where((steps > 0) & jnp.isfinite(z.sum()), z, first_point(problem))
-            return finish.init(problem, z)._replace(steps=steps)
+        seeds = map_tiles(begin, inputs, count, self.sizes.hessian_tile)
+        return run_lanes(lambda _, seed: seed, step, ("x", "steps", "lowered"), inputs, seeds, count, self.sizes.tile)
 
-        def finish_step(given: Inputs, state: Any) -> Any:
-            return finish.step(problem_of(given), state, Goal(common.tolerance, given.max_steps))
+    def endings(self, common: Common, inputs: Inputs, count: Array, found: dict[str, Any] | None) -> Ending:
+        def begin(given: Inputs, found: Any) -> Any:
+            problem = self.problem(common, given)
+            first = _first_point(problem, common.jitter)
+            if self.search is None:
+                return self.finish.init(problem, first)
+            z, steps = self.search.position(problem, found["x"]), found["steps"]
+            z = jnp.where((steps > 0) & jnp.isfinite(z.sum()), z, first)
+            return self.finish.init(problem, z)._replace(steps=steps)
 
-        def keep(state: Any) -> Any:
-            return state.x, state.steps, getattr(state, "lowered", None)
+        def step(given: Inputs, state: Any) -> Any:
+            return self.finish.step(self.problem(common, given), state, Goal(common.tolerance, given.max_steps))
 
-        found = None
-        if search is not None:
-            seeds = map_tiles(begin_search, inputs, count, sizes.hessian_lanes)
-            found = run_lanes(lambda _, seed: seed, search_step, keep, inputs, seeds, count, sizes.lanes)
-        kept = run_lanes(begin_finish, finish_step, lambda state: state[:5], inputs, found, count, sizes.hessian_lanes)
-        return Ending(*kept)._replace(lowered=found and found[2])
+        kept = run_lanes(begin, step, Ending._fields[:5], inputs, found, count, self.sizes.hessian_tile)
+        return Ending(**kept, lowered=found and found["lowered"])
+
+
+def _first_point(problem: Problem, jitter: Array) -> Array:
+    z = problem.first_point()
+    u = problem.unconstrain(z)
+    relative = ~jnp.isfinite(problem.lower) & ~jnp.isfinite(problem.upper) & (u != 0)
+    return jnp.where(jitter == 0, z, problem.constrain(u + jitter * jnp.where(relative, u, 1)))
 
 
 @dataclass(frozen=True)
@@ -111,4 +113,4 @@ class Evaluate:
 
     def __call__(self, common: tuple[Traced, dict[str, Any]], inputs: tuple[Any, Any, Array], count: Array) -> Any:
         function, shared = common
-        return map_tiles(lambda row: function(row[0], shared | row[1]), inputs, count, self.sizes.lanes)
+        return map_tiles(lambda row: function(row[0], shared | row[1]), inputs, count, self.sizes.tile)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jaxmap.engine.lanewise import Tile
 from jaxmap.graphs import equations, is_graph, variables
 from jaxmap.objective.tracing import Traced
 
@@ -17,10 +18,24 @@ class Sizes:
     lanes: int
     capacity: int
     on_cpu: bool
+    long_axis: float = math.inf
+
+    @property
+    def tile(self) -> Tile:
+        return Tile(self.lanes, self.on_cpu, self.long_axis)
+
+    @property
+    def hessian_tile(self) -> Tile:
+        return Tile(self.hessian_lanes, self.on_cpu, self.long_axis)
+
+    def narrowed(self) -> "Sizes":
+        """For a few problems."""
+        lanes = 1 if self.on_cpu else min(self.hessian_lanes, 1024)
+        return Sizes(lanes, lanes, min(self.capacity, 256 if self.on_cpu else 4096), self.on_cpu, self.long_axis)
 
     def halved(self) -> "Sizes":
         hessian_lanes, lanes, capacity = (max(1, n // 2) for n in (self.hessian_lanes, self.lanes, self.capacity))
-        return Sizes(hessian_lanes, lanes, capacity, self.on_cpu)
+        return Sizes(hessian_lanes, lanes, capacity, self.on_cpu, self.long_axis)
 
 
 def _power_of_two(target: float, least: int, most: int) -> int:
@@ -51,9 +66,20 @@ def choose_sizes(functions: Sequence[Traced], size: int, own_elements: int, coun
     budget = 2**15 if sequential else 2**13
     lanes = _power_of_two(min(budget / widest, 2**15 / max(own_elements, size**2)), 1, min(capacity, 128))
     hessian_lanes = _power_of_two(4 * budget / (widest * size), 1, lanes)
+    lanes = lanes if lanes >= 8 else 1
+    hessian_lanes = min(lanes, max(hessian_lanes, 32))
+    import os
+
+    lanes, hessian_lanes = int(os.environ.get("L", lanes)), int(os.environ.get("HL", hessian_lanes))
     # A chunk of a costly model is short, so that progress shows and Ctrl-C is heard.
     cost = size * sum(_operations(function.graph.jaxpr) for function in functions)
-    return Sizes(hessian_lanes, lanes, _power_of_two(2**28 / max(cost, 1), min(capacity, 2 * lanes), capacity), on_cpu)
+    return Sizes(
+        hessian_lanes,
+        lanes,
+        _power_of_two(2**28 / max(cost, 1), min(capacity, 2 * lanes), capacity),
+        on_cpu,
+        math.inf if sequential else int(os.environ.get("LA", 96)),
+    )
 
 
 def _operations(graph: Any) -> int:

@@ -28,7 +28,6 @@ from jaxmap.objective.coordinates import Layout
 from jaxmap.objective.derivatives import DENSE_SIZE
 from jaxmap.objective.posterior import Posterior
 from jaxmap.objective.problem import Problem
-from jaxmap.objective.rewrite import rewritten
 from jaxmap.solvers.answer import Answer
 from jaxmap.solvers.linalg import dot
 from jaxmap.status import Status
@@ -73,7 +72,7 @@ class Evidence:
         def one(data: dict[str, Any], params: Array) -> Any:
             def problem_at(values: Array) -> Problem:
                 entries = self.learned.unflatten(values) if self.learned else {}
-                return Problem(posterior, shared | entries | data, params, on_cpu=self.sizes.on_cpu)
+                return Problem(posterior, shared | entries | data, params)
 
             problem = problem_at(values)
             mode = problem.unconstrain(problem.first_point())
@@ -93,9 +92,7 @@ class Evidence:
             hessian, (value, slope) = second(first_order, has_aux=True)(values)
             return value, slope, hessian
 
-        return map_tiles(
-            lambda row: (rewritten(one) if self.sizes.on_cpu else one)(*row), inputs, count, self.sizes.lanes
-        )
+        return map_tiles(lambda row: one(*row), inputs, count, self.sizes.tile)
 
 
 def evidence_of_chunk(

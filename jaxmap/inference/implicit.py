@@ -27,8 +27,11 @@ from jaxmap.objective.problem import Problem
 from jaxmap.objective.support import Support
 from jaxmap.objective.tracing import trace
 from jaxmap.options import Options
+from jaxmap.solvers import Newton
 from jaxmap.solvers.active_set import on_edge
+from jaxmap.solvers.base import DEFAULT_STEPS
 from jaxmap.solvers.linalg import dot
+from jaxmap.solvers.polish import Polish
 from jaxmap.status import Status
 
 _HONOURED = ("solver", "tolerance", "max_steps", "init", "seed", "fixed", "jacobian")
@@ -55,14 +58,19 @@ def mode(model: Model, data: Any, *, return_status: bool = False, **options: Any
         posterior = trace_posterior(model, support, getattr(solver, "update", None), tracer)
         if posterior.numerical:
             raise ValueError("mode needs a model that JAX can differentiate. Give the outside code a jax.custom_jvp.")
-        attempts = [
-            a._replace(dtype=dtype, finish=replace(a.finish, wary=False))
-            for a in plan_attempts(solver, posterior, replace(parsed, dtype=np.dtype(float)))
-        ]
-        attempts = [attempt for attempt in attempts if attempt[:2] == attempts[0][:2]]
-        settings = (*attempts,), parsed.tolerance, parsed.max_steps, parsed.seed
+        attempts = _in_one_program(plan_attempts(solver, posterior, replace(parsed, dtype=np.dtype(float))), dtype)
+        settings = attempts, parsed.tolerance, parsed.max_steps, parsed.seed
         params, status = _mode(posterior, {name: data[name] for name in posterior.reads}, start, settings)
     return (params, status) if return_status else params
+
+
+def _in_one_program(attempts: list[Attempt], dtype: np.dtype) -> tuple[Attempt, ...]:
+    """The first search with the full Newton's method and, if that was a quick one, Newton's method alone."""
+    first = attempts[0]._replace(dtype=dtype, finish=replace(attempts[0].finish, wary=False))
+    if not isinstance(first.finish, Polish):
+        return (first,)
+    sure = first._replace(finish=Newton(), search_steps=0, newton_steps=DEFAULT_STEPS)
+    return (first._replace(finish=Newton()), sure) if first.search else (sure,)
 
 
 def _widened(array: Array) -> Array:
@@ -87,7 +95,7 @@ def _start(model: Model, data: dict[str, Any], options: Options) -> tuple[Layout
 @functools.partial(jax.jit, static_argnums=3)
 def _mode(posterior: Posterior, data: dict[str, Any], start: Array, settings: Any) -> tuple[Any, Array]:
     (found, whitener), status = _solver(*settings)(*lax.stop_gradient((posterior, data, start)))
-    problem = Problem(posterior, data, start, on_cpu=False)
+    problem = Problem(posterior, data, start)
     limits, held = problem.limits, on_edge(problem, found) | problem.coordinates.redundant(found)
 
     def place(y: Array, lower: Array, upper: Array) -> Array:
@@ -137,7 +145,7 @@ def _solver(attempts: tuple[Attempt, ...], tolerance: float, max_steps: int | No
             left = jnp.array([a.max_steps(options) for a in attempts], jnp.int32)[index] - spent * bool(max_steps)
             inputs = jax.tree.map(lambda a: a[ids], Inputs(own, starts, left))
             given = common._replace(search_steps=search_steps[index])
-            endings = program.endings(given, inputs, todo)
+            endings = program.endings(given, inputs, todo, program.searched(given, inputs, todo))
             answers = program.answers(given, inputs, endings, todo)
             ids = jnp.where(jnp.arange(len(ids)) < todo, ids, count)
             found = (endings.x, endings.whitener), answers.status

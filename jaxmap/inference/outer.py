@@ -38,7 +38,7 @@ def _quadratic(params: Any, data: Any) -> Any:
 
 
 def _problem(posterior: Posterior, bounds: dict[str, Any], expansion: Expansion) -> Problem:
-    return Problem(posterior, bounds | expansion._asdict(), expansion.point, on_cpu=False)
+    return Problem(posterior, bounds | expansion._asdict(), expansion.point)
 
 
 @jax.jit

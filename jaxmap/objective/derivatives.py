@@ -9,8 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmap.objective.rewrite import rewritten
-
 Function = Callable[[Array], Array]
 DENSE_SIZE = 3000  # the most parameters for which a Hessian is formed
 _COLUMNS_AT_ONCE = 128
@@ -18,55 +16,36 @@ _COLUMNS_AT_ONCE = 128
 
 @dataclass(frozen=True)
 class Derivatives:
-    """Automatic differentiation. Nothing that it returns may be differentiated again."""
+    """Automatic differentiation."""
 
-    on_cpu: bool
     forward: bool  # false for a model with a custom_vjp, such as an ODE solver's, which has only a reverse mode
-
-    def evaluate(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return (rewritten(function) if self.on_cpu else function)(*arguments)
 
     def gradient(self, function: Function, x: Array) -> tuple[Array, Array]:
         """The value and the gradient."""
-        return self.evaluate(jax.value_and_grad(function), x)
-
-    def along(self, function: Function, x: Array, direction: Array) -> tuple[Array, Array, Array]:
-        """The value, the gradient, and the Hessian times a direction."""
-        return self.evaluate(lambda x, v: self._along(function, x, v), x, direction)
+        return jax.value_and_grad(function)(x)
 
     def hessian(self, function: Function, x: Array, basis: Array | None = None) -> tuple[Array, Array, Array]:
         """The value, the gradient, and the Hessian times each row of `basis`, which defaults to the identity."""
-
-        def products(x: Array) -> tuple[Array, Array, Array]:
-            rows = _identity(x) if basis is None else basis
-            if x.size <= _COLUMNS_AT_ONCE:
-                return jax.vmap(lambda v: self._along(function, x, v), out_axes=(None, None, 0))(rows)
-            matrix = jax.lax.map(lambda v: self._along(function, x, v)[2], rows, batch_size=_COLUMNS_AT_ONCE // 2)
-            return *jax.value_and_grad(function)(x), matrix
-
-        return self.evaluate(products, x)
+        rows = _identity(x) if basis is None else basis
+        if x.size <= _COLUMNS_AT_ONCE:
+            return jax.vmap(lambda v: self.along(function, x, v), out_axes=(None, None, 0))(rows)
+        matrix = jax.lax.map(lambda v: self.along(function, x, v)[2], rows, batch_size=_COLUMNS_AT_ONCE // 2)
+        return *self.gradient(function, x), matrix
 
     def linearise(self, function: Function, x: Array) -> tuple[Array, Array, Function]:
         """The value, the gradient, and a function for many products with the Hessian, which repeats no work."""
-
-        def parts(x: Array) -> Any:
-            transform: Any = jax.linearize if self.forward else jax.vjp
-            return transform(lambda x: jax.value_and_grad(function)(x)[::-1], x, has_aux=True)
-
-        gradient, product, value = self.evaluate(parts, x)
+        transform: Any = jax.linearize if self.forward else jax.vjp
+        gradient, product, value = transform(lambda x: self.gradient(function, x)[::-1], x, has_aux=True)
         return value, gradient, jax.jit(lambda v: jax.tree.leaves(product(v))[0])
 
     def columns(self, function: Function, x: Array) -> Array:
         """The Jacobian of a vector function, with a row for each coordinate of `x`."""
+        if not self.forward:
+            return jax.jacrev(function)(x).T
+        return jax.vmap(lambda v: jax.jvp(function, (x,), (v,))[1])(_identity(x))
 
-        def rows(x: Array) -> Array:
-            if not self.forward:
-                return jax.jacrev(function)(x).T
-            return jax.vmap(lambda v: jax.jvp(function, (x,), (v,))[1])(_identity(x))
-
-        return self.evaluate(rows, x)
-
-    def _along(self, function: Function, x: Array, direction: Array) -> tuple[Array, Array, Array]:
+    def along(self, function: Function, x: Array, direction: Array) -> tuple[Array, Array, Array]:
+        """The value, the gradient, and the Hessian times a direction."""
         if self.forward:
             (value, gradient), (_, product) = jax.jvp(jax.value_and_grad(function), (x,), (direction,))
             return value, gradient, product

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
-from jaxmap.graphs import ELEMENTWISE, Equation, bind, replay, variables
+from jaxmap.graphs import ELEMENTWISE, Equation, bind, replay, scan_counts, variables
 from jaxmap.objective.tracing import Traced, digest, parameters_key, trace
 
 ROW_COUNT = "#rows"
@@ -199,17 +199,16 @@ def _edited(equation: Equation, inputs: list[Any], edit: _Edit, count: Any) -> l
 
 
 def _scan_real_rows(equation: Equation, inputs: list[Any], count: Any) -> list[Any]:
-    """A scan whose padded steps repeat the last real one. Stacked arrays have one more axis than in the body."""
-    body = equation.params["jaxpr"]
-    carried = sum(a.aval.ndim == b.aval.ndim for a, b in zip(equation.outvars, body.jaxpr.outvars, strict=True))
-    whole = sum(a.aval.ndim == b.aval.ndim for a, b in zip(equation.invars, body.jaxpr.invars, strict=True))
+    """A scan whose padded steps repeat the last real one."""
+    body, (fixed, carried) = equation.params["jaxpr"], scan_counts(equation)
+    whole = fixed + carried
 
     def advance(carry: Any, row: Any) -> Any:
         index, values = row
-        outputs = replay(body.jaxpr, body.consts, [*inputs[: whole - carried], *carry[0], *values])
+        outputs = replay(body.jaxpr, body.consts, [*inputs[:fixed], *carry[0], *values])
         held = [jnp.where(index < count - 1, new, old) for new, old in zip(outputs, carry[0], strict=False)]
         return (held, [jnp.asarray(y) for y in outputs[:carried]]), outputs[carried:]
 
-    start = [jnp.asarray(value) for value in inputs[whole - carried : whole]]
+    start = [jnp.asarray(value) for value in inputs[fixed:whole]]
     (_, last), stacked = lax.scan(advance, (start, start), (jnp.arange(equation.params["length"]), inputs[whole:]))
     return [*last, *stacked]

@@ -22,9 +22,9 @@ class Problem:
     `start` holds all the flattened parameters, and supplies the fixed ones.
     """
 
-    def __init__(self, posterior: Posterior, data: dict[str, Any], start: Array, *, on_cpu: bool) -> None:
+    def __init__(self, posterior: Posterior, data: dict[str, Any], start: Array) -> None:
         self.posterior, self.data, self.start = posterior, data, start
-        self.derivatives = Derivatives(on_cpu, forward="custom_vjp_call" not in posterior.primitives)
+        self.derivatives = Derivatives(forward="custom_vjp_call" not in posterior.primitives)
         self.coordinates = posterior.coordinates
         self.has_edges = posterior.limits is not None
         zeros = jnp.zeros(self.coordinates.size, start.dtype)
@@ -88,7 +88,7 @@ class Problem:
         """R with R R' the likelihood's Fisher information. It has a row for each coordinate."""
         fisher = self.posterior.fisher
         assert fisher is not None
-        weights = self.derivatives.evaluate(lambda z: flatten(fisher(self.params(z), self.data)[1]), z)
+        weights = flatten(fisher(self.params(z), self.data)[1])
         root = weights * self.derivatives.columns(lambda z: self._apply(fisher, z, lambda pair: flatten(pair[0])), z)
         return jnp.where(jnp.isnan(root), 0, root)
 
@@ -98,7 +98,7 @@ class Problem:
 
     def misfit(self, z: Array) -> Misfit:
         assert self.posterior.misfit is not None
-        return self.derivatives.evaluate(self.posterior.misfit, self.params(z), self.data)
+        return self.posterior.misfit(self.params(z), self.data)
 
     def near(self, z: Array) -> "Local":
         if self.posterior.misfit is None:

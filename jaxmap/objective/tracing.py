@@ -5,7 +5,6 @@ values in them cost no compilation.
 """
 
 import gc
-import os
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,7 +16,9 @@ import xxhash
 from jax.extend.core import Literal
 
 from jaxmap.graphs import (
+    JAX_FOLDER,
     Equation,
+    Program,
     bind,
     equations,
     flat_graph,
@@ -28,10 +29,10 @@ from jaxmap.graphs import (
     replay,
     variables,
 )
+from jaxmap.objective.rewrite import with_cheaper_rules
 
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 _OPAQUE = {"pure_callback", "io_callback", "ffi_call", "while"}  # what may have no reverse derivative
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 
 @contextmanager
@@ -62,7 +63,7 @@ class Traced:
 
     def __call__(self, params: Any, data: dict[str, Any]) -> Any:
         arguments = jax.tree.leaves(params) + [data[name] for name in self.graph.reads]
-        return self.graph.outputs.unflatten(replay(self.graph.jaxpr, self.constants, arguments))
+        return self.graph.outputs.unflatten(replay(self.graph.jaxpr, self.constants, arguments, with_cheaper_rules))
 
 
 def trace(function: Callable[[Any, Any], Any], params: Any, data: dict[str, Any]) -> Traced:
@@ -78,7 +79,7 @@ def trace(function: Callable[[Any, Any], Any], params: Any, data: dict[str, Any]
     kept, needed = live_equations(closed.jaxpr)
     inputs, split = closed.jaxpr.invars, len(jax.tree.leaves(params))
     entries = {name: var for name, var in zip(sorted(data), inputs[split:], strict=True) if var in needed}
-    jaxpr = _Program(list(closed.jaxpr.constvars), [*inputs[:split], *entries.values()], kept, closed.jaxpr.outvars)
+    jaxpr = Program(list(closed.jaxpr.constvars), [*inputs[:split], *entries.values()], kept, closed.jaxpr.outvars)
     # Copies, since holding JAX's view of an array would pin its precision for the user too.
     constants = [value if isinstance(value, jax.Array) else np.array(value) for value in closed.consts]
     differentiable, rules = _derivative(jaxpr, split)
@@ -88,16 +89,6 @@ def trace(function: Callable[[Any, Any], Any], params: Any, data: dict[str, Any]
 def _mappable(callback: Equation, inputs: list[Any]) -> list[Any]:
     """Users write one problem, so they need not say how their callback is mapped over many."""
     return bind(callback, inputs, vmap_method=callback.params["vmap_method"] or "sequential")
-
-
-@dataclass(frozen=True)
-class _Program:
-    """The parts of a jaxpr that `replay` reads."""
-
-    constvars: list[Any]
-    invars: list[Any]
-    eqns: list[Equation]
-    outvars: list[Any]
 
 
 _KNOWN_CONSTANTS: set[Hashable] = set()
@@ -153,7 +144,7 @@ def _derivative(jaxpr: Any, parameters: int) -> tuple[bool, Hashable]:
 
     def is_foreign(equation: Equation) -> bool:
         source = equation.params["call_jaxpr"].jaxpr.debug_info.func_filename or ""
-        return equation.primitive.name == "custom_vjp_call" or not source.startswith(_JAX_FOLDER)
+        return equation.primitive.name == "custom_vjp_call" or not source.startswith(JAX_FOLDER)
 
     opaque = not _OPAQUE.isdisjoint(primitives(jaxpr))
     if not parameters or not (opaque or any(e.primitive.name in _CUSTOM and is_foreign(e) for e in equations(jaxpr))):

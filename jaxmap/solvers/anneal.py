@@ -64,7 +64,7 @@ class Anneal(Solver):
         # Strides vary thirtyfold either way, which serves both exploring a mode and jumping to another.
         strides = state.strides * 30 ** (2 * draws[:, -1] - 1)
         trials = state.points + strides[:, None] * state.units * jax.scipy.special.ndtri(draws[:, :size])
-        values = problem.derivatives.evaluate(jax.vmap(problem.unconstrained_value), trials)
+        values = jax.vmap(problem.unconstrained_value)(trials)
         accepted = jnp.isfinite(values) & (values - state.values < -temperatures * jnp.log(draws[:, -2]))
         points, values = jnp.where(accepted[:, None], trials, state.points), jnp.where(accepted, values, state.values)
         strides = state.strides * jnp.where(accepted, 1.1, 1.1**-0.5).astype(dtype)

@@ -81,7 +81,7 @@ def make_answer(problem: Problem, ending: Ending, *, errors: bool, by_qr: bool) 
         known = (status == Status.CONVERGED) & ~at_bound
         std_errors = jnp.where(known, jnp.sqrt(jnp.sum(whitener**2, -1)), jnp.nan)
         covariance = jnp.where(known[:, None] & known, gram(whitener), jnp.nan) if errors else None
-    found = to_flat(exact), *problem.derivatives.evaluate(logs, z)
+    found = to_flat(exact), *logs(z)
     params, log_likelihood, log_posterior, objective = (
         jnp.where(status == Status.NON_FINITE, jnp.nan, v) for v in found
     )

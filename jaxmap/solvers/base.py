@@ -8,8 +8,10 @@ from jax import Array
 
 from jaxmap.objective.posterior import Posterior
 from jaxmap.objective.problem import Problem
+from jaxmap.solvers.linalg import diagonal_of
 
 DEFAULT_STEPS = 5000
+MATRIX_SEARCH_SIZE = 200  # above this, products with the Hessian are a cheaper way to search than matrices
 
 
 class Goal(NamedTuple):
@@ -56,6 +58,6 @@ def diagonal_units(diagonal: Array, u: Array) -> Array:
 
 def natural_units(problem: Problem, u: Array) -> Array:
     """Units in which a search does not depend on the user's. A large problem cannot afford to find them."""
-    if u.size > 200:
+    if u.size > MATRIX_SEARCH_SIZE:
         return jnp.ones_like(u)
-    return diagonal_units(jnp.diag(problem.derivatives.hessian(problem.unconstrained_value, u)[2]), u)
+    return diagonal_units(diagonal_of(problem.derivatives.hessian(problem.unconstrained_value, u)[2]), u)

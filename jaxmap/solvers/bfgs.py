@@ -8,8 +8,10 @@ from jax import Array
 
 from jaxmap.objective.problem import Problem
 from jaxmap.solvers.base import Goal, Solver, diagonal_units
-from jaxmap.solvers.linalg import choose, dot, gram, inverse_root
+from jaxmap.solvers.linalg import choose, diagonal_of, dot, gram, inverse_root
 from jaxmap.solvers.line_search import judge_trial
+
+_FEW = 16
 
 
 class State(NamedTuple):
@@ -31,6 +33,7 @@ class BFGS(Solver):
 
     The factor t is Al-Baali's self-scaling: BFGS alone is slow to correct steps that are too short. For t a little
     above 1, the symmetric rank-one update stays positive definite and learns faster, so small problems use it.
+    Large ones let t fall below 1, since they would otherwise shorten their steps one direction at a time.
     """
 
     dense = True
@@ -38,7 +41,7 @@ class BFGS(Solver):
     def init(self, problem: Problem, z: Array) -> State:
         x = problem.unconstrain(z)
         value, gradient, hessian = problem.derivatives.hessian(problem.unconstrained_value, x)
-        diagonal = diagonal_units(jnp.diag(hessian), x) ** -2
+        diagonal = diagonal_units(diagonal_of(hessian), x) ** -2
         inverse = gram(inverse_root(hessian + jnp.diag(jnp.sqrt(jnp.finfo(x.dtype).eps) * diagonal)))
         inverse = jnp.where(jnp.isfinite(inverse.sum()), inverse, jnp.diag(1 / diagonal))
         direction = -dot(inverse, gradient)
@@ -48,23 +51,27 @@ class BFGS(Solver):
     def step(self, problem: Problem, state: State, goal: Goal) -> State:
         s = state.fraction * state.direction
         value, gradient = problem.derivatives.gradient(problem.unconstrained_value, state.x + s)
-        accepted, shrink = judge_trial(state.value, value, dot(state.gradient, s), dot(gradient, s))
+        slope = dot(state.gradient, s)
+        accepted, shrink = judge_trial(state.value, value, slope, dot(gradient, s))
 
         y = gradient - state.gradient
         moved = dot(state.inverse, y)
         sy, ymy = dot(s, y), dot(y, moved)
         curved = accepted & (sy > 0)
-        growth = jnp.where(curved, jnp.clip(sy / ymy, 1, 10), jnp.where(accepted, 2, 1))
+        least = 1 if s.size <= _FEW else jnp.where(state.fraction < 1, 0.6, 0.9)
+        growth = jnp.where(curved, jnp.clip(sy / ymy, least, 10), jnp.where(accepted, 2, 1))
         rank_two = (growth, s, (0.5 * (1 + growth * ymy / sy) * s - growth * moved) / sy)
         rank_one = (1, s - moved, 0.5 * (s - moved) / (sy - ymy))
-        growth, a, b = choose(curved & (growth > 1.02) & (growth < 2) & (s.size <= 16), rank_one, rank_two)
+        growth, a, b = choose(curved & (growth > 1.02) & (growth < 2) & (s.size <= _FEW), rank_one, rank_two)
         a, b = jnp.where(curved, a, 0), jnp.where(curved, b, 0)
         inverse = growth * state.inverse + a[:, None] * b + b[:, None] * a
 
         x, value, gradient = choose(accepted, (state.x + s, value, gradient), state[:3])
         direction = -dot(inverse, gradient)
-        fraction = jnp.where(accepted, 1, state.fraction * shrink)
         squared_decrement = -dot(gradient, direction)
+        # No step is more than twice as long as the last, in the metric of the curvature.
+        longest = 2 * jnp.sqrt(-state.fraction * slope / squared_decrement)
+        fraction = jnp.where(accepted, jnp.where(longest < 1, longest, 1), state.fraction * shrink)
         arrived = accepted & (squared_decrement <= goal.tolerance**2)
         lost = ~(fraction * squared_decrement > 1e-4 * goal.tolerance**2)
         at_edge = accepted & (squared_decrement < 3) & problem.nears_edge(gradient, direction)

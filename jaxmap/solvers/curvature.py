@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxmap.objective.problem import Local
 from jaxmap.solvers.active_set import Face, find_face
-from jaxmap.solvers.linalg import dot, gram, inverse_root, invert_triangle
+from jaxmap.solvers.linalg import diagonal_of, dot, gram, inverse_root, invert_triangle
 
 
 class Matrix(NamedTuple):
@@ -68,17 +68,17 @@ def quadratic_model(
         value, gradient = derivatives.gradient(local.smooth, z)
         columns, prior = problem.fisher_root(z), derivatives.hessian(local.penalty, z)[2]
         matrix = gram(columns) + prior
-    face = find_face(local, z, gradient, jnp.diag(matrix))
+    face = find_face(local, z, gradient, diagonal_of(matrix))
     if not by_qr:
         finite = jnp.isfinite(matrix)
         sound = jnp.all(finite | ~(face.free[:, None] & face.free))
         matrix = jnp.where(finite, matrix, 0)
-        return value, gradient, face, Matrix(matrix, jnp.diag(matrix), sound, least)
+        return value, gradient, face, Matrix(matrix, diagonal_of(matrix), sound, least)
 
     # In the basis that whitens the Fisher information, the curvature is near the identity and safe to form.
     columns = jnp.where(face.free[:, None], columns, 0)
-    diagonal = jnp.sum(columns**2, -1) + jnp.where(face.free, jnp.maximum(jnp.diag(prior), 0), 0)
-    padding = jnp.where(diagonal > 0, jnp.maximum(jnp.diag(prior), 1e-30 * diagonal), 1e-150)
+    diagonal = jnp.sum(columns**2, -1) + jnp.where(face.free, jnp.maximum(diagonal_of(prior), 0), 0)
+    padding = jnp.where(diagonal > 0, jnp.maximum(diagonal_of(prior), 1e-30 * diagonal), 1e-150)
     root = _stacked_root(columns.T, face.free, padding)
     basis = invert_triangle(root).T * face.free[:, None] * face.free
     if exact:

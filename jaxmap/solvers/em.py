@@ -39,7 +39,7 @@ class EM(Solver):
         return self.m_step(self.e_step(params, data), data)
 
     def init(self, problem: Problem, z: Array) -> State:
-        value = problem.derivatives.evaluate(problem.value, z)
+        value = problem.value(z)
         return State(z, value, jnp.full_like(value, 4), jnp.int32(0), ~jnp.isfinite(value), jnp.array(False))
 
     def step(self, problem: Problem, state: State, goal: Goal) -> State:
@@ -48,17 +48,17 @@ class EM(Solver):
             flat = flatten(problem.posterior.update(problem.params(z), problem.data)).astype(z.dtype)
             return jnp.clip(problem.coordinates.to_box(flat), problem.lower, problem.upper)
 
-        evaluate, longest = problem.derivatives.evaluate, state.longest
-        first = evaluate(advance, state.x)
-        x = evaluate(advance, first) if self.accelerate else first
-        value = evaluate(problem.value, x)
+        longest = state.longest
+        first = advance(state.x)
+        x = advance(first) if self.accelerate else first
+        value = problem.value(x)
         lowered = ~(value <= state.value + jnp.sqrt(jnp.finfo(value.dtype).eps) * (1 + jnp.abs(state.value)))
         if self.accelerate:
             u, u1, u2 = map(problem.unconstrain, (state.x, first, x))
             r, v = u1 - u, u2 - 2 * u1 + u
             a = jnp.clip(norm(r) / norm(v), 1, longest)
-            leap = evaluate(advance, problem.constrain(u + 2 * a * r + a * a * v))
-            leap_value = evaluate(problem.value, leap)
+            leap = advance(problem.constrain(u + 2 * a * r + a * a * v))
+            leap_value = problem.value(leap)
             kept = leap_value <= value
             x, value = choose(kept, (leap, leap_value), (x, value))
             longest = jnp.where(kept, jnp.maximum(longest, 2 * a), jnp.maximum(longest / 4, 2))

@@ -34,7 +34,7 @@ class GaussNewton(Solver):
         z, local = state.x, problem.near(state.x)
         value, _, face, curvature = quadratic_model(local, z, exact=False, by_qr=self.by_qr)
         proposal = propose(z, face, curvature, state.region, jnp.zeros_like(value), problem.has_edges)
-        new_value = problem.derivatives.evaluate(local.smooth, proposal.point)
+        new_value = local.smooth(proposal.point)
         fall = value + local.kinks(z) - new_value - local.kinks(proposal.point)
         accepted, region = resize(proposal, fall, dot(face.slope, proposal.point - z))
         accepted &= jnp.isfinite(fall)

@@ -41,27 +41,21 @@ def inverse_root(matrix: Array) -> Array:
     return _eliminate(matrix)
 
 
-@jax.custom_batching.custom_vmap
-def _eliminate(matrix: Array) -> Array:
-    return _eliminate_lanes(matrix[..., None])[..., 0]
-
-
-@_eliminate.def_vmap
-def _eliminate_batch(size: int, batched: Any, matrices: Array) -> tuple[Array, bool]:
-    return jnp.moveaxis(_eliminate_lanes(jnp.moveaxis(matrices, 0, -1)), -1, 0), True
-
-
-def _eliminate_lanes(table: Array) -> Array:
-    """Symmetric elimination in place, with lanes last: rows already passed hold W, the rest the Schur complement."""
+def _eliminate(table: Array) -> Array:
+    """Symmetric elimination in place: rows already passed hold W, and the rest the Schur complement."""
     size = len(table)
-    row, column = jnp.arange(size)[:, None, None], jnp.arange(size)[None, :, None]
+    row, column = jnp.arange(size)[:, None], jnp.arange(size)
 
     def pivot(j: Array, table: Array) -> Array:
-        multiples = lax.dynamic_index_in_dim(table, j, 0)
-        multiples = multiples / lax.dynamic_index_in_dim(multiples, j, 1)
-        updated = jnp.where(row == j, -multiples, table - lax.dynamic_index_in_dim(table, j, 1) * multiples)
-        return jnp.where(column > j, updated, table)
+        multiples = lax.dynamic_index_in_dim(table, j, 0, allow_negative_indices=False)
+        multiples = multiples / lax.dynamic_index_in_dim(multiples, j, 1, allow_negative_indices=False)
+        passed = lax.dynamic_index_in_dim(table, j, 1, allow_negative_indices=False)
+        return jnp.where(column > j, jnp.where(row == j, -multiples, table - passed * multiples), table)
 
     table = lax.fori_loop(0, size, pivot, table)
-    pivots = jnp.sum(jnp.where(row == column, table, 0), 0)
-    return jnp.where(row < column, table, (row == column).astype(table.dtype)) / jnp.sqrt(pivots)
+    return jnp.where(row < column, table, (row == column).astype(table.dtype)) / jnp.sqrt(diagonal_of(table))
+
+
+def diagonal_of(matrix: Array) -> Array:
+    """As a strided slice, which is free, while `jnp.diag` is a gather or a sum."""
+    return lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))

@@ -21,7 +21,7 @@ from jax import Array
 from jaxmap.objective.problem import Local
 from jaxmap.solvers.active_set import Face, on_edge, slopes
 from jaxmap.solvers.curvature import Curvature
-from jaxmap.solvers.linalg import dot, norm
+from jaxmap.solvers.linalg import diagonal_of, dot, norm
 from jaxmap.solvers.trust_region import Proposal
 
 DEFAULT_TOLERANCE = {"float64": 1e-3, "float32": 1e-2}
@@ -80,7 +80,7 @@ def plan_probe(local: Local, face: Face, proposal: Proposal, standard: Standard,
     whitened = dot(whitener.T, face.slope)
     # Uneven weights defeat symmetric cancellation, and their signs give the direction a share of the step.
     weights = jnp.asarray(1 - 0.4 * (np.arange(size) * 0.618 % 1), whitened.dtype)
-    weights = jnp.where(jnp.diag(whitener) != 0, jnp.where(whitened < 0, -weights, weights), 0)
+    weights = jnp.where(diagonal_of(whitener) != 0, jnp.where(whitened < 0, -weights, weights), 0)
     direction = dot(whitener, weights)
     least = jnp.maximum(4 * standard.floor, schedule.reach * jnp.sqrt(local.dispersion))
     length = jnp.maximum(0.25 * proposal.decrement / np.sqrt(size).item(), least)
