@@ -9,12 +9,21 @@ from functools import partial
 
 import jax
 
-from benchmarks import constrained, inference, ragged, routes, smooth
+from benchmarks import calls, constrained, edges, inference, ragged, routes, scale, smooth
 from benchmarks.timing import cores
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import FIRST, WIDER, WORKLOADS
 
 SUITES = {
-    "smooth": smooth.main,
+    "smooth": partial(smooth.main, names=FIRST),
+    "wider": partial(smooth.main, names=WIDER),
+    "scipy": smooth.scipy,
+    "poisson": edges.poisson,
+    "first_calls": calls.first_calls,
+    "interfaces": calls.interfaces,
+    "table": edges.table,
+    "numpyro": edges.numpyro,
+    "out_of_core": scale.out_of_core,
+    "cluster": scale.cluster,
     "bounded": constrained.bounded,
     "lasso": constrained.lasso,
     "inactive": constrained.inactive,
@@ -42,4 +51,5 @@ def main():
         known[name](arguments.seed)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -40,6 +40,10 @@ def optax_lbfgs(work, start, data, tolerance):
     return jax.lax.while_loop(unfinished, advance, (start, solver.init(start)))[0]
 
 
+def rivals(work):
+    return [optimistix_bfgs, optax_lbfgs] + [optimistix_lm] * (work.residuals is not None)
+
+
 def jax_scipy_bfgs(work, start, data, tolerance):
     return jax.scipy.optimize.minimize(work.objective, start, (data,), method="BFGS", options={"gtol": tolerance}).x
 

@@ -2,11 +2,12 @@
 
 from functools import partial
 
+import jax
 import numpy as np
 
 import jaxmap
 from benchmarks import peers
-from benchmarks.timing import modes_of, on_cpu, rate, scorer, seconds, show, tuned_rates
+from benchmarks.timing import modes_of, rate, scorer, seconds, show, tuned_rates
 from benchmarks.workloads import WORKLOADS
 
 
@@ -21,11 +22,7 @@ def prepare(work, **options):
 
 
 def make(name, seed):
-    """On an accelerator the batch is repeated, to fill the card."""
-    work = WORKLOADS[name](np.random.default_rng(seed))
-    if not on_cpu():
-        work.data = {name: np.concatenate([values] * 16) for name, values in work.data.items()}
-    return work
+    return WORKLOADS[name](np.random.default_rng(seed))
 
 
 def compare(name, seed):
@@ -35,19 +32,28 @@ def compare(name, seed):
     print(f"{name}: {work.count:,} problems, first call {seconds(lambda: run(work.count), 1):.1f} s")
     ours, share = rate(run, work.count, score)
     show("jaxmap", ours, share)
-    show("jaxmap in float32", *rate(lambda n: prepare(work, dtype="float32")(n).astype(float), work.count, score), ours)
-    fastest, count = 0, max(work.count // 8, 256) if on_cpu() else work.count
-    rivals = [peers.optimistix_bfgs, peers.optax_lbfgs, peers.jax_scipy_bfgs]
-    for peer in rivals + [peers.optimistix_lm] * (work.residuals is not None):
-        plain, tuned, right = tuned_rates(partial(peer, work), work.rows, count, score)
+    fastest = 0
+    for peer in peers.rivals(work):
+        plain, tuned, right = tuned_rates(partial(peer, work), work.rows, max(work.count // 8, 256), score)
         show(f"{peer.__name__}, one vmap", plain, right, ours)
         show(f"{peer.__name__}, tuned", tuned, right, ours)
         fastest = max(fastest, tuned)
-    show("SciPy loop", *rate(peers.scipy_loop(work), 64, score, 1), ours)
     return ours / fastest, share
 
 
-def main(seed, names=WORKLOADS):
+def main(seed, names):
     ratios, shares = np.array([compare(name, seed) for name in names]).T
     mean = np.exp(np.log(ratios).mean())
     print(f"against the fastest: geometric mean {mean:.2f}x, worst {ratios.min():.2f}x, least right {shares.min():.2%}")
+
+
+def scipy(seed):
+    """What else people use, on `spot`. Both are far slower than the peers above."""
+    work = make("spot", seed)
+    score = scorer(work)
+    ours, solve = (
+        rate(prepare(work), work.count, score)[0],
+        jax.jit(jax.vmap(partial(peers.jax_scipy_bfgs, work, tolerance=1e-5))),
+    )
+    show("jax.scipy BFGS, one vmap", *rate(lambda n: np.asarray(solve(*work.rows(0, n))), 1024, score, 1), ours)
+    show("SciPy loop", *rate(peers.scipy_loop(work), 64, score, 1), ours)

@@ -8,6 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmap.engine import lapack
+from jaxmap.graphs import replace_everywhere
+
 RIGHT = 1e-2  # posterior standard deviations from a local mode
 TOLERANCES = 10.0 ** -np.arange(0.5, 8, 0.5)
 
@@ -63,7 +66,12 @@ def tuned_rates(solve_one, rows, count, score):
     size = min(512 if on_cpu() else count, -(-count // threads))
 
     def mapped(tile, problems, tolerance):
-        return jax.lax.map(lambda row: solve_one(*row, tolerance), problems, batch_size=tile)
+        closed = jax.make_jaxpr(
+            lambda: jax.lax.map(lambda row: solve_one(*row, tolerance), problems, batch_size=tile)
+        )()
+        if on_cpu() and tile < count and jax.__version_info__ < (0, 11):  # where batched LAPACK hangs under threads
+            closed = replace_everywhere(closed, lapack.ROUTINES, lapack.in_small_batches)
+        return jax.core.eval_jaxpr(closed.jaxpr, closed.consts)[0]
 
     solve = jax.jit(mapped, static_argnums=0)
     with ThreadPoolExecutor(threads) as pool:

@@ -1,7 +1,8 @@
 """Reading and replaying jaxprs, the graphs into which JAX traces a function."""
 
+import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -126,12 +127,22 @@ def pruned(jaxpr: Any) -> Program:
     return Program(list(jaxpr.constvars), list(jaxpr.invars), live_equations(jaxpr)[0], list(jaxpr.outvars))
 
 
-def reached(jaxpr: Any, flags: Sequence[bool]) -> list[bool]:
-    """Which outputs may depend on the flagged inputs."""
-    marked = {var for var, flag in zip(jaxpr.invars, flags, strict=True) if flag}
+def _depending_on(jaxpr: Any, inputs: Iterable[Any]) -> set[Any]:
+    marked = set(inputs)
     for equation in jaxpr.eqns:
         if not marked.isdisjoint(variables(equation.invars)):
             marked.update(equation.outvars)
+    return marked
+
+
+def moving_variables(jaxpr: Any, parameters: int) -> set[Any]:
+    """Those that may depend on the first so many inputs."""
+    return _depending_on(jaxpr, jaxpr.invars[:parameters])
+
+
+def reached(jaxpr: Any, flags: Sequence[bool]) -> list[bool]:
+    """Which outputs may depend on the flagged inputs."""
+    marked = _depending_on(jaxpr, itertools.compress(jaxpr.invars, flags))
     return [not isinstance(atom, Literal) and atom in marked for atom in jaxpr.outvars]
 
 

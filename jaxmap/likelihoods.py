@@ -167,17 +167,19 @@ class NegativeBinomial(_Counts):
 
 class _Successes(Likelihood):
     def location(self, params: Any, data: Any) -> tuple[Array, Array, Array]:
-        """The probability p, log p and log(1 - p)."""
+        """Whether p is a probability, log p and log(1 - p)."""
         p, logit = _with_argument_of("logistic", self.predict, params, data)
         if logit is None:
-            return p, _edge_log(p), jnp.where(p == 1, -jnp.inf, jnp.log1p(-jnp.where(p == 1, 0, p)))
-        return p, -jnp.logaddexp(0, -logit), -jnp.logaddexp(0, logit)
+            return (p >= 0) & (p <= 1), _edge_log(p), jnp.where(p == 1, -jnp.inf, jnp.log1p(-jnp.where(p == 1, 0, p)))
+        above, below = jnp.where(logit >= 0, logit, 0), jnp.where(logit >= 0, 0, logit)
+        rest = jnp.log1p(jnp.exp(below - above))
+        return jnp.ones(p.shape, bool), below - rest, -above - rest
 
     def logpdf(self, y: Array, location: Any, *arguments: Array) -> Array:
-        p, log_p, log_q = location
+        proper, log_p, log_q = location
         trials = arguments[0] if arguments else 1.0
         ways = gammaln(trials + 1) - gammaln(y + 1) - gammaln(trials - y + 1) if arguments else 0.0
-        valid = (y >= 0) & (y <= trials) & (p >= 0) & (p <= 1)
+        valid = (y >= 0) & (y <= trials) & proper
         return _times(y, log_p) + _times(trials - y, log_q) + ways + _require(valid)
 
     def information(self, y: Array, location: Any, *arguments: Array) -> Information:

@@ -64,10 +64,10 @@ class Card:
         return {"bytes_limit": 60 * 2**30}
 
 
-T = np.linspace(0, 3, 12)
-Y = np.random.default_rng(0).normal(2 * np.exp(-T), 0.1, (5000, 12))
+T, BLUR = np.linspace(0, 3, 20), 0.9 * np.eye(20) + 0.005
+Y = np.random.default_rng(0).normal(2 * np.exp(-T), 0.1, (5000, 20))
 CURVE = jaxmap.Model(
-    jaxmap.likelihoods.Normal(lambda p, d: jnp.exp(-jnp.outer(T, p[1:])) @ p[:1], scale=0.1),
+    jaxmap.likelihoods.Normal(lambda p, d: BLUR @ (p[0] * jnp.exp(-p[1] * T)), scale=0.1),
     init=np.ones(2),
     constraints=jaxmap.positive,
 )
@@ -81,9 +81,7 @@ def test_every_solver_lowers_for_cuda_with_tf32_off(solver, monkeypatch):
     def lower(kernel, common, inputs):
         with jaxmap.objective.tracing.precision(kernel.dtype):
             shapes = kernel.shapes(kernel.program.sizes)
-            traced = jax.jit(lambda *given: kernel.program.finished(*given, kernel.program.searched(*given))).trace(
-                common, shapes, np.int32(1)
-            )
+            traced = jax.jit(lambda *given: kernel.program(*given)).trace(common, shapes, np.int32(1))
             raise Lowered(kernel.program.sizes.lanes, traced.lower(lowering_platforms=("cuda",)).as_text())
 
     monkeypatch.setattr(Kernel, "__call__", lower)

@@ -190,11 +190,11 @@ def test_three_devices(undisturbed, environment, tmp_path):
 def test_chunks_shrink_when_a_device_runs_out_of_memory(undisturbed, monkeypatch):
     run, capacities = kernels.Kernel._run, []
 
-    def cramped(self, executables, sizes, *arguments):
+    def cramped(self, executable, sizes, *arguments):
         capacities.append(sizes.capacity)
         if sizes.capacity == capacities[0]:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-        return run(self, executables, sizes, *arguments)
+        return run(self, executable, sizes, *arguments)
 
     monkeypatch.setattr(kernels.Kernel, "_run", cramped)
     assert_same(fit(), undisturbed)

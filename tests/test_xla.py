@@ -111,6 +111,18 @@ def test_logaddexp_keeps_its_value_and_derivatives():
     assert_allclose(jax.vmap(traced)(pairs, {}), jax.vmap(function)(pairs, {}), rtol=1e-15)
 
 
+def test_only_terms_that_add_a_constant_are_dropped():
+    def function(x, d):
+        twice = x + d["used"]
+        terms = jnp.where(d["y"] > 0, 3 * (x - jax_special.gammaln(d["y"])) / d["y"], 0)
+        return jnp.sum(d["y"] - terms) + twice + twice**2 + x * (x + 1) + 1 / (x - 5)
+
+    data = {"y": np.array([-1.5, 3, 7]), "used": np.array(2.0)}
+    traced = trace(function, np.zeros(()), data)
+    gaps = [traced(x, data, up_to_a_constant=True) - function(x, data) for x in (-1.0, 0.0, 2.5)]
+    assert_allclose(gaps, -8.5 - np.log(2) - 3 / 7 * np.log(720))
+
+
 SHARED = np.random.default_rng(1).normal(size=(20, 101))
 
 

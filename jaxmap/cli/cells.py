@@ -5,19 +5,18 @@ from typing import Any
 from jaxmap.cli.sources import Source
 
 _MISSING = "('', 'na', 'n/a', '#n/a', 'nan', 'null', 'none', '.', '<na>')"
-_SPACES = "' \t\u00a0\u202f'"
+SPACES = " \t\u00a0"
 _GAPS = " \u00a0\u202f\u2019''"  # between thousands, whatever the decimal mark
 
 
 def _trimmed(place: int) -> str:
-    return f"trim(c{place}::VARCHAR, {_SPACES})"
+    return f"trim(c{place}::VARCHAR, '{SPACES}')"
 
 
-def _label(place: int, is_text: bool) -> str:
-    if not is_text:
-        return f"c{place}"
-    edges = " OR ".join(f"{side}(c{place}, '{space}')" for side in ("prefix", "suffix") for space in _SPACES[1:4])
-    return f"nullif(CASE WHEN {edges} THEN {_trimmed(place)} ELSE c{place} END, '')"  # trim alone is slow
+def _label(place: int, trim: bool) -> str:
+    edges = " OR ".join(f"{side}(c{place}, '{space}')" for side in ("prefix", "suffix") for space in SPACES)
+    # Trimming every cell would be slow.
+    return f"nullif(CASE WHEN {edges} THEN {_trimmed(place)} ELSE c{place} END, '')" if trim else f"c{place}"
 
 
 def _grouped(mark: str) -> str:
@@ -37,10 +36,11 @@ def _number(place: int, mark: str | None) -> str:
     return f"TRY_CAST(replace({plain}, ',', '.') AS DOUBLE)"
 
 
-def query(database: Any, source: Source, labels: list[int], marks: dict[int, str | None]) -> str:
+def query(database: Any, source: Source, labels: list[int], marks: dict[int, str | None], *, trim: bool) -> str:
     """Columns k0, k1, ... for the labels, v0, v1, ... for the numbers, and `fault`: a place, a colon and a bad cell.
 
     Blank rows are dropped. In a text file, a row that fills only the first of three or more cells is a note.
+    Its labels lose the spaces around them if `trim` is set.
     """
     count, texts = len(source.headings), [kind == "VARCHAR" for kind in map(str, database.view("cells").types)]
     lone = (
@@ -54,7 +54,10 @@ def query(database: Any, source: Source, labels: list[int], marks: dict[int, str
     again = f"c{next(iter(marks))} = getvariable('heading') AND TRY_CAST(getvariable('heading') AS DOUBLE) IS NULL"
     kept = f"NOT {blank} AND NOT coalesce({again}, false)" if source.delimiter else "true"
     database.execute("SET VARIABLE heading = ?", [source.headings[next(iter(marks))]])
-    keys = [f"CASE WHEN NOT note THEN {_label(place, texts[place])} END AS k{i}" for i, place in enumerate(labels)]
+    keys = [
+        f"CASE WHEN NOT note THEN {_label(place, trim and bool(source.delimiter))} END AS k{i}"
+        for i, place in enumerate(labels)
+    ]
     values = [
         f"{_number(place, mark if texts[place] else None)} AS v{i}" for i, (place, mark) in enumerate(marks.items())
     ]

@@ -1,7 +1,8 @@
 """A table file as a batch of groups. Rows stream through to files on disk, so memory grows only with the groups."""
 
 import contextlib
-from collections.abc import Collection
+import functools
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,13 +27,13 @@ def connect(scratch: Path) -> Any:
     threads = min(core_count(), 8)
     settings = {
         "threads": threads,
-        "memory_limit": f"{min(free_memory() // 2, threads * 2**28)}B",  # past which it sorts on disk
+        "memory_limit": f"{min(free_memory() // 2, max(2**30, threads * 2**28))}B",  # past which it sorts on disk
         "temp_directory": str(scratch / "sorting"),
         "autoinstall_known_extensions": False,
         "autoload_known_extensions": False,
     }
     database = duckdb.connect(config=settings)  # type: ignore[arg-type]
-    database.execute("SET enable_progress_bar = false")
+    database.execute("SET enable_progress_bar = false; SET streaming_buffer_size = '64MB'")
     return database
 
 
@@ -75,15 +76,14 @@ def read_groups(
     places = list(dict.fromkeys(numbers.values()))
 
     def read(marks: dict[int, str | None]) -> tuple[_Runs, np.ndarray]:
-        query, keys = cells.query(database, source, list(by.values()), marks), [f"k{i}" for i in range(len(by))]
-        runs = _stream(database, query, source, keys, scratch, grouped=False)
-        order = runs and _order(database, runs.labels)
-        if runs is None or order is None:  # some group's rows lie apart
-            query = f"FROM (SELECT *, row_number() OVER () AS row FROM ({query})) ORDER BY {', '.join(keys)}, row"
-            runs = _stream(database, query, source, keys, scratch, grouped=True)
-            order = runs and _order(database, runs.labels)
-        assert runs is not None and order is not None
-        return runs, order
+        keys = [f"k{i}" for i in range(len(by))]
+        for query in _arrangements(
+            database, functools.partial(cells.query, database, source, [*by.values()], marks), keys
+        ):
+            runs = _stream(database, query, source, keys, scratch)
+            if runs and (order := _order(database, runs.labels, bool(source.delimiter))) is not None:
+                return runs, order
+        raise AssertionError("sorting brings each group's rows together")
 
     found = None
     if not decimal and source.delimiter != ";":
@@ -112,10 +112,16 @@ def read_groups(
     return Table(batch, labels, runs.seen, runs.seen - int(lengths.sum()))
 
 
-def _stream(
-    database: Any, query: str, source: Source, keys: list[str], scratch: Path, *, grouped: bool
-) -> _Runs | None:
-    """Unless the rows are known to be `grouped`, it gives up as soon as it sees that they are not."""
+def _arrangements(database: Any, query: Callable[..., str], keys: list[str]) -> Iterator[str]:
+    """Ever costlier ways to bring each group's rows together, the first of which is that they already are."""
+    yield query(trim=False)
+    database.execute(f"CREATE OR REPLACE TEMPORARY TABLE rows AS {query(trim=True)}")
+    for order in (f"hash({', '.join(keys)})", ", ".join(keys)):  # hashes sort faster, but two may be the same
+        yield f"FROM rows ORDER BY {order}, rowid"
+
+
+def _stream(database: Any, query: str, source: Source, keys: list[str], scratch: Path) -> _Runs | None:
+    """It gives up at once if the first block shows that some group's rows lie apart."""
     reader, seen, last = database.sql(query).to_arrow_reader(ROWS_AT_ONCE), 0, None
     heads, lengths = list[Any](), list[np.ndarray]()
     names = [name for name in reader.schema.names if name.startswith("v")]
@@ -143,7 +149,7 @@ def _stream(
             if last is not None and (not keys or labels.slice(0, 1).equals(last)):
                 lengths[-1][-1] += counts[0]
                 labels, counts = labels.slice(1), counts[1:]
-            if not grouped and keys and not heads and _order(database, pa.Table.from_batches([labels])) is None:
+            if keys and not heads and _order(database, pa.Table.from_batches([labels]), False) is None:
                 return None
             if len(counts):
                 heads.append(labels)
@@ -174,10 +180,12 @@ def _refuse_undecoded(labels: pa.Table, source: Source) -> None:
             )
 
 
-def _order(database: Any, labels: pa.Table) -> np.ndarray | None:
-    """The runs in the order of their labels, with those that are numbers by value. `None` if two have the same."""
+def _order(database: Any, labels: pa.Table, trimmed: bool) -> np.ndarray | None:
+    """The runs in the order of their labels, numbers by value. `None` if two are the same, or need to be `trimmed`."""
     if not labels.num_columns:
         return np.zeros(1, int)
+    if trimmed and any(pc.any(pc.not_equal(c, pc.utf8_trim(c, cells.SPACES))).as_py() for c in labels.columns):
+        return None
     runs = labels.append_column("run", pa.array(np.arange(len(labels))))
     keys = ", ".join(f"TRY_CAST({key} AS DOUBLE), {key}" for key in labels.column_names)
     order = database.cursor().from_arrow(runs).order(keys).project("run").fetchnumpy()["run"]

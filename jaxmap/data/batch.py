@@ -17,7 +17,7 @@ from jaxmap.data.stored import StoredArray
 from jaxmap.objective.padding import ROW_COUNT
 
 Ids = range | np.ndarray
-_WORTH_A_PROGRAM = 100_000  # padded rows that cost about as much as preparing another part
+_WORTH_A_PROGRAM = 300_000  # padded rows that cost less than tracing and, the first time, compiling another part
 
 
 def as_index(ids: Ids) -> Any:

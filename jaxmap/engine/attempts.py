@@ -46,11 +46,10 @@ class Attempt(NamedTuple):
     def max_steps(self, options: Options) -> int:
         return min(options.max_steps or self.search_steps + self.newton_steps, _MOST_STEPS)
 
-    def common(self, posterior: Posterior, shared: dict[str, Any], options: Options, jitter: np.ndarray) -> Common:
+    def common(self, posterior: Posterior, shared: dict[str, Any], options: Options, jitter: Any) -> Common:
         tolerance, search_steps = self.dtype.type(options.tolerance), np.int32(min(self.search_steps, _MOST_STEPS))
-        return Common(
-            posterior, shared, tolerance, search_steps, np.uint32(options.seed % 2**32), jitter.astype(self.dtype)
-        )
+        jitter = None if jitter is None else jitter.astype(self.dtype)
+        return Common(posterior, shared, tolerance, search_steps, np.uint32(options.seed % 2**32), jitter)
 
 
 def find_solver(model: Model, options: Options) -> Solver | None:
@@ -91,16 +90,8 @@ def plan_attempts(solver: Solver | None, posterior: Posterior, options: Options)
         attempts = [Attempt(None, finish, 0)]
     else:
         # A quick search settles most problems. Newton's method from the start is surer, and diagnoses better.
-        # Fisher scoring is slower than BFGS, but less apt to overshoot into a distant local mode.
-        import os
-
-        search = (
-            NewtonCG()
-            if size > MATRIX_SEARCH_SIZE
-            else GaussNewton()
-            if structured and not os.environ.get("BF")
-            else BFGS()
-        )
+        # For least squares, Gauss-Newton is about as quick as BFGS, and less apt to overshoot into a distant mode.
+        search = NewtonCG() if size > MATRIX_SEARCH_SIZE else GaussNewton() if posterior.least_squares else BFGS()
         quick = Attempt(
             None if posterior.quadratic else search, Polish(wary=then_qr), 100 + 4 * size, newton_steps=_BRIEF
         )

@@ -94,7 +94,6 @@ class Fitter:
     def refit(self, chunk: Chunk, points: np.ndarray, device: Any, jitter: np.ndarray | None = None) -> Answer:
         """From one start, given as the flattened parameters of each problem."""
         (first, *others), limit = self.attempts, self.options.max_steps
-        jitter = np.zeros(self.posterior.coordinates.size) if jitter is None else jitter
         answer = self._run(first, chunk, points, jitter, np.zeros(chunk.size, np.int32), device)
         for attempt in others:
             if not answer.status.any():
@@ -104,7 +103,8 @@ class Fitter:
                 old = jax.tree.map(lambda a, rows=failing: a[rows], answer)
                 resumed = attempt.resumes & (old.status != Status.NON_FINITE)
                 starts = np.where(resumed[:, None], old.params, points[failing])
-                new = self._run(attempt, chunk.take(failing), starts, jitter * (not attempt.resumes), old.steps, device)
+                moves = 0 * jitter if attempt.resumes and jitter is not None else jitter
+                new = self._run(attempt, chunk.take(failing), starts, moves, old.steps, device)
                 # Of two failures, the later stands unless the earlier got higher, or the later has no diagnosis.
                 as_high = ~(new.objective > old.objective + _tie(old.objective))
                 informative = (new.status != Status.MAX_STEPS) | (old.status == Status.MAX_STEPS)
@@ -118,7 +118,7 @@ class Fitter:
         return answer
 
     def _run(
-        self, attempt: Attempt, chunk: Chunk, points: np.ndarray, jitter: np.ndarray, spent: np.ndarray, device: Any
+        self, attempt: Attempt, chunk: Chunk, points: np.ndarray, jitter: Any, spent: np.ndarray, device: Any
     ) -> Answer:
         options, dtype = self.options, attempt.dtype
         feed, posterior = self.traced(dtype)
@@ -128,7 +128,9 @@ class Fitter:
         def program(sizes: Sizes) -> Fit:
             return Fit(attempt.search, attempt.finish, self.has_errors, sizes.narrowed() if attempt.rare else sizes)
 
-        kernel = self.kernel((attempt.search, attempt.finish, attempt.rare), program, inputs, dtype, device)
+        kernel = self.kernel(
+            (attempt.search, attempt.finish, attempt.rare, jitter is None), program, inputs, dtype, device
+        )
         common = attempt.common(*self.placed(chunk, dtype, device), options, jitter)
         steps = attempt.max_steps(options) - spent * bool(options.max_steps)
         return kernel(common, Inputs({name: chunk.data[name] for name in own}, points, steps))

@@ -4,8 +4,7 @@ import functools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -26,8 +25,7 @@ _lookup = threading.Lock()
 class Kernel:
     """`program(common, inputs, count)` on one device. It compiles on first use, and threads may share it.
 
-    `inputs` gives the shape and type of one problem's arrays. A program may be a list of `stages`, each of which also
-    takes what the last one gave. XLA compiles on one core, so stages compile side by side.
+    `inputs` gives the shape and type of one problem's arrays.
     """
 
     def __init__(self, program: Any, inputs: Any, dtype: np.dtype, device: Any) -> None:
@@ -55,22 +53,18 @@ class Kernel:
         with precision(self.dtype), jax.default_device(self.device):
             slot = self._slots[sizes] = self._slots.get(sizes) or self._compiled(program, common)
             pieces = [
-                self._run(slot.executables, sizes, common, [a[i : i + sizes.capacity] for a in leaves])
+                self._run(slot.executable, sizes, common, [a[i : i + sizes.capacity] for a in leaves])
                 for i in range(0, len(leaves[0]), sizes.capacity)
             ]
         return jax.tree.map(lambda *arrays: np.concatenate(arrays), *pieces) if len(pieces) > 1 else pieces[0]
 
-    def _run(self, executables: list[Any], sizes: Sizes, common: Any, leaves: list[np.ndarray]) -> Any:
+    def _run(self, executable: Any, sizes: Sizes, common: Any, leaves: list[np.ndarray]) -> Any:
         count, (shapes, tree) = len(leaves[0]), jax.tree.flatten(self.shapes(sizes))
         with _staging(shapes) as buffers, np.errstate(over="ignore"):
             # One copy converts the type and pads the last tile. The CPU then reads the buffer where it lies.
             for buffer, values in zip(buffers, leaves, strict=True):
                 buffer[:count], buffer[count : count - count % -sizes.lanes] = values, values[-1]
-            arguments = common, jax.tree.unflatten(tree, buffers), np.int32(count)
-            arguments = arguments if sizes.on_cpu else jax.device_put(arguments, self.device)
-            outputs = executables[0](*arguments)
-            for executable in executables[1:]:
-                outputs = executable(*arguments, outputs)
+            outputs = executable(common, jax.tree.unflatten(tree, buffers), np.int32(count))
             return jax.tree.map(lambda a: a[:count], jax.device_get(outputs))
 
     def _compiled(self, program: Any, common: Any) -> "_Slot":
@@ -80,40 +74,30 @@ class Kernel:
         with _lookup:
             slot = _slot(program, tree, tuple(leaves), self.dtype)
         with slot.lock:
-            if not slot.executables:
-                with ThreadPoolExecutor() as pool:
-                    slot.executables = [future.result() for future in list(self._compiling(program, arguments, pool))]
+            if slot.executable is None:
+                slot.executable = _compile(program, arguments, self.device.platform)
         return slot
 
-    def _compiling(self, program: Any, arguments: tuple[Any, ...], pool: ThreadPoolExecutor) -> Iterator[Future[Any]]:
-        platform, given = self.device.platform, arguments
-        brief = program.sizes.capacity == 1 and sum(a.size for a in jax.tree.leaves(arguments)) < 10_000
-        for stage in getattr(program, "stages", [program]):
-            traced = _mended(stage, given, platform)
-            options = xla.compiler_options(platform, primitives(traced.jaxpr), brief=brief)
-            yield pool.submit(precision(self.dtype)(traced.lower().compile), options)
-            given = (*arguments, jax.tree.map(lambda a: _describe(a, arguments[2].sharding), traced.out_info))
 
-
-def _mended(stage: Callable[..., Any], arguments: tuple[Any, ...], platform: str) -> Any:
-    """Traced, with callbacks and LAPACK calls made safe."""
-    traced = jax.jit(lambda *given: stage(*given)).trace(*arguments)
+def _compile(program: Any, arguments: Any, platform: str) -> Any:
+    traced = jax.jit(lambda *given: program(*given)).trace(*arguments)
     closed = replace_everywhere(traced.jaxpr, CALLBACKS, in_words)
     closed = replace_everywhere(closed, ROUTINES, in_small_batches) if platform == "cpu" else closed
-    if closed is traced.jaxpr:
-        return traced
+    if closed is not traced.jaxpr:
+        tree = jax.tree.structure(traced.out_info)
 
-    def mended(*given: Any) -> Any:
-        outputs = replay(closed.jaxpr, closed.consts, jax.tree.leaves(given))
-        return jax.tree.unflatten(jax.tree.structure(traced.out_info), outputs)
+        def mended(*given: Any) -> Any:
+            return jax.tree.unflatten(tree, replay(closed.jaxpr, closed.consts, jax.tree.leaves(given)))
 
-    return jax.jit(mended).trace(*arguments)
+        traced = jax.jit(mended).trace(*arguments)
+    brief = program.sizes.capacity == 1 and sum(a.size for a in jax.tree.leaves(arguments)) < 10_000
+    return traced.lower().compile(xla.compiler_options(platform, primitives(closed), brief=brief))
 
 
 class _Slot:
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.executables: list[Any] = []
+        self.executable: Any = None
 
 
 # A program holds up to a thousand memory maps or so, and Linux kills a process that has 65,530.

@@ -20,6 +20,7 @@ from jaxmap.graphs import ELEMENTWISE, Equation, bind, inlined, primitives, prun
 from jaxmap.objective.rewrite import FEW_TERMS, is_identity, matrix_product, rewrite, total
 
 _ELEMENTWISE = ELEMENTWISE | {"shift_left", "shift_right_arithmetic", "shift_right_logical", "nextafter"}
+_SAME_SHAPES = {"add_any", "select_n"}  # the others take a scalar as it is
 # These name their axes from the front, so an axis at the end changes nothing.
 _AXES_FIRST = {"argmax", "argmin", "concatenate", "cummax", "cummin", "cumprod", "cumsum", "rev", "split", "squeeze"}
 _AXES_FIRST |= {"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod", "stack", "unstack"}
@@ -93,7 +94,7 @@ class _Interpreter:
             outputs = self._by_rule(equation, inputs)
             if outputs is not None:
                 return list(map(_Each, outputs))
-        if name in _ELEMENTWISE and name != "select_n" and long:
+        if name in _ELEMENTWISE and name not in _SAME_SHAPES and long:
             shape = (self.tile.lanes, *avals[-1].shape)
             return [_Each(y, True) for y in self.leaf(equation, [_leading(x, shape) for x in inputs])]
 
@@ -130,7 +131,7 @@ class _Interpreter:
         name, params, lanes = equation.primitive.name, equation.params, self.tile.lanes
         shape, alone = equation.outvars[0].aval.shape if equation.outvars else (), not any(_flags(inputs[1:]))
         if name in _ELEMENTWISE:
-            as_given = [name != "select_n" and not isinstance(x, _Each) and not np.ndim(x) for x in inputs]
+            as_given = [name not in _SAME_SHAPES and not isinstance(x, _Each) and not np.ndim(x) for x in inputs]
             return self.leaf(
                 equation, [x if k else self.spread(x, shape) for x, k in zip(inputs, as_given, strict=True)]
             )

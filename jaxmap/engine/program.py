@@ -1,7 +1,5 @@
 """The compiled programs: fit a chunk of problems, or evaluate a function on each."""
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +14,7 @@ from jaxmap.objective.tracing import Traced
 from jaxmap.solvers import Newton, Solver
 from jaxmap.solvers.answer import Answer, Ending, make_answer
 from jaxmap.solvers.base import Goal
+from jaxmap.solvers.polish import Polish
 
 
 class Common(NamedTuple):
@@ -26,7 +25,7 @@ class Common(NamedTuple):
     tolerance: Any
     search_steps: Any  # the most that the search may take; with 0, Newton does all the work
     seed: Any
-    jitter: Any  # standard normal draws that move the start, or zeros
+    jitter: Any  # standard normal draws that move the start, or zeros; `None` with only one start
 
 
 class Inputs(NamedTuple):
@@ -46,21 +45,20 @@ class Fit:
     errors: bool
     sizes: Sizes
 
-    @property
-    def stages(self) -> list[Callable[..., Any]]:
-        return [self.searched, self.finished] if self.search else [functools.partial(self.finished, found=None)]
+    def __call__(self, common: Common, inputs: Inputs, count: Array) -> Answer:
+        return self.answers(common, inputs, self.endings(common, inputs, count), count)
 
-    def finished(self, common: Common, inputs: Inputs, count: Array, found: Any) -> Answer:
-        return self.answers(common, inputs, self.endings(common, inputs, count, found), count)
-
-    def problem(self, common: Common, given: Inputs) -> Problem:
-        return Problem(common.posterior, common.shared | given.data, given.start)
+    def problem(self, common: Common, given: Inputs, *, exact: bool = False) -> Problem:
+        exact = exact or not isinstance(self.finish, Polish)  # a diagnosis goes by the size of the value
+        return Problem(common.posterior, common.shared | given.data, given.start, exact=exact)
 
     def answers(self, common: Common, inputs: Inputs, endings: Ending, count: Array) -> Answer:
         def answer(row: tuple[Inputs, Ending]) -> Answer:
             given, ending = row
             ending = ending._replace(steps=jnp.minimum(ending.steps, given.max_steps))
-            return make_answer(self.problem(common, given), ending, errors=self.errors, by_qr=self.finish.by_qr)
+            return make_answer(
+                self.problem(common, given, exact=True), ending, errors=self.errors, by_qr=self.finish.by_qr
+            )
 
         return map_tiles(answer, (inputs, endings), count, self.sizes.hessian_tile)
 
@@ -81,7 +79,7 @@ class Fit:
         seeds = map_tiles(begin, inputs, count, self.sizes.hessian_tile)
         return run_lanes(lambda _, seed: seed, step, ("x", "steps", "lowered"), inputs, seeds, count, self.sizes.tile)
 
-    def endings(self, common: Common, inputs: Inputs, count: Array, found: dict[str, Any] | None) -> Ending:
+    def endings(self, common: Common, inputs: Inputs, count: Array) -> Ending:
         def begin(given: Inputs, found: Any) -> Any:
             problem = self.problem(common, given)
             first = _first_point(problem, common.jitter)
@@ -94,12 +92,15 @@ class Fit:
         def step(given: Inputs, state: Any) -> Any:
             return self.finish.step(self.problem(common, given), state, Goal(common.tolerance, given.max_steps))
 
+        found = self.searched(common, inputs, count)
         kept = run_lanes(begin, step, Ending._fields[:5], inputs, found, count, self.sizes.hessian_tile)
         return Ending(**kept, lowered=found and found["lowered"])
 
 
-def _first_point(problem: Problem, jitter: Array) -> Array:
+def _first_point(problem: Problem, jitter: Array | None) -> Array:
     z = problem.first_point()
+    if jitter is None:
+        return z
     u = problem.unconstrain(z)
     relative = ~jnp.isfinite(problem.lower) & ~jnp.isfinite(problem.upper) & (u != 0)
     return jnp.where(jitter == 0, z, problem.constrain(u + jitter * jnp.where(relative, u, 1)))

@@ -23,7 +23,7 @@ class Start:
 
     values: dict[str, np.ndarray]
     function: Any
-    jitter: np.ndarray
+    jitter: np.ndarray | None = None
 
     def split(self, layout: Layout) -> tuple["Start", dict[str, np.ndarray]]:
         """The start without the values that each problem has of its own, and those values."""
@@ -47,20 +47,21 @@ def plan_starts(init: Any, options: Options, support: Support, batch: Batch) -> 
     layout, size = support.layout, support.coordinates().size
     fixed = _values("fixed", options.fixed, support, batch)
 
-    def start(role: str, given: Any, jitter: np.ndarray) -> Start:
+    def start(role: str, given: Any) -> Start:
         if callable(given):
-            return Start(fixed, given, jitter)
+            return Start(fixed, given)
         values = _values(role, given, support, batch) | fixed
         if not callable(init):
             rest = {name: value for name, value in named_leaves(init).items() if name not in values}
             values |= _values("init", rest, support, batch)
-        return Start(values, init if len(values) < len(layout.leaves) else None, jitter)
+        return Start(values, init if len(values) < len(layout.leaves) else None)
 
     if not isinstance(options.starts, int | np.integer):
-        return [start(f"starts[{index}]", given, np.zeros(size)) for index, given in enumerate(options.starts)]
+        return [start(f"starts[{index}]", given) for index, given in enumerate(options.starts)]
     # Every problem gets the same draws, so that its answer does not depend on its place in the batch.
-    first, draws = start("init", options.init, np.zeros(size)), np.random.default_rng(options.seed)
-    return [first] + [Start(first.values, first.function, draws.normal(size=size)) for _ in range(options.starts - 1)]
+    first, draws = start("init", options.init), np.random.default_rng(options.seed)
+    jitters = [np.zeros(size), *draws.normal(size=(options.starts - 1, size))]
+    return [replace(first, jitter=jitter) for jitter in jitters] if options.starts > 1 else [first]
 
 
 def given_leaves(role: str, given: Any, layout: Layout) -> dict[str, Any]:

@@ -136,7 +136,7 @@ def _solver(attempts: tuple[Attempt, ...], tolerance: float, max_steps: int | No
     def run(posterior: Posterior, shared: Any, own: Any, starts: Array, sizes: Sizes) -> Any:
         count, size = len(starts), posterior.coordinates.size
         program = Fit(attempts[0].search, attempts[0].finish, False, sizes)
-        common = attempts[0].common(posterior, shared, options, np.zeros(size))
+        common = attempts[0].common(posterior, shared, options, None)
         search_steps = jnp.array([attempt.search_steps for attempt in attempts], jnp.int32)
 
         def attempt(carry: Any) -> Any:
@@ -145,7 +145,7 @@ def _solver(attempts: tuple[Attempt, ...], tolerance: float, max_steps: int | No
             left = jnp.array([a.max_steps(options) for a in attempts], jnp.int32)[index] - spent * bool(max_steps)
             inputs = jax.tree.map(lambda a: a[ids], Inputs(own, starts, left))
             given = common._replace(search_steps=search_steps[index])
-            endings = program.endings(given, inputs, todo, program.searched(given, inputs, todo))
+            endings = program.endings(given, inputs, todo)
             answers = program.answers(given, inputs, endings, todo)
             ids = jnp.where(jnp.arange(len(ids)) < todo, ids, count)
             found = (endings.x, endings.whitener), answers.status

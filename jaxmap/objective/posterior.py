@@ -30,6 +30,7 @@ class Posterior:
     update: Traced | None  # one step of EM
     coordinates: Coordinates = field(metadata={"static": True})
     jacobian: bool = field(metadata={"static": True})
+    least_squares: bool = field(metadata={"static": True})
 
     @property
     def functions(self) -> list[Traced]:
@@ -73,6 +74,7 @@ def trace_posterior(model: Model, support: Support, update: Callable[..., Any] |
         update=trace(_like_params(update)) if update else None,
         coordinates=coordinates,
         jacobian=support.jacobian and coordinates.bounded,
+        least_squares=isinstance(family, likelihoods.Normal),
     )
 
 

@@ -19,11 +19,12 @@ class Problem:
     """A posterior with its data. Points are box coordinates `z`, or unconstrained coordinates `u`.
 
     `lower` and `upper` lie a rounding error inside the true edges, so that terms such as 0 log 0 stay finite.
-    `start` holds all the flattened parameters, and supplies the fixed ones.
+    `start` holds all the flattened parameters, and supplies the fixed ones. Unless it is `exact`, the log
+    likelihood lacks the terms that hold no parameter.
     """
 
-    def __init__(self, posterior: Posterior, data: dict[str, Any], start: Array) -> None:
-        self.posterior, self.data, self.start = posterior, data, start
+    def __init__(self, posterior: Posterior, data: dict[str, Any], start: Array, *, exact: bool = True) -> None:
+        self.posterior, self.data, self.start, self.exact = posterior, data, start, exact
         self.derivatives = Derivatives(forward="custom_vjp_call" not in posterior.primitives)
         self.coordinates = posterior.coordinates
         self.has_edges = posterior.limits is not None
@@ -68,6 +69,8 @@ class Problem:
         return of_z(z) if function.graph.differentiable else differenced(of_z, smooth, self.lower, self.upper)(z)
 
     def log_likelihood(self, z: Array) -> Array:
+        if not self.exact:
+            return self.posterior.log_likelihood(self.params(z), self.data, up_to_a_constant=True)
         return self._apply(self.posterior.log_likelihood, z)
 
     def log_prior(self, z: Array) -> Array:

@@ -1,7 +1,7 @@
-"""The rewrites of the user's traced function. Each keeps its values up to rounding, and leaves all else alone.
+"""The rewrites of the user's traced function. Each leaves alone what it does not recognise.
 
-`with_cheaper_rules` runs before differentiation. `rewrite` runs after it, and only for the CPU: slow float64
-primitives become those of `special`, and sums and matrix products take the forms that XLA vectorises.
+`with_cheaper_rules` and `dropping_constants` run before differentiation. `rewrite` runs after it, and only for the
+CPU: slow float64 primitives become those of `special`, and sums and products take forms that XLA vectorises.
 """
 
 import math
@@ -15,10 +15,11 @@ from jax import lax
 from jax.extend.core import Literal
 
 from jaxmap import special
-from jaxmap.graphs import JAX_FOLDER, Equation, bind
+from jaxmap.graphs import JAX_FOLDER, Apply, Equation, bind, moving_variables, variables
 
 _NAMES = ("log", "log1p", "lgamma", "digamma", "trigamma", "erf", "pow", "sin", "cos")
 _FASTER = {name: jax.jit(getattr(special, name)) for name in _NAMES}
+_LINEAR = {"add", "sub", "neg", "reduce_sum", "broadcast_in_dim", "reshape", "squeeze"}
 FEW_TERMS = 8  # a sum of so few is left to fuse with its neighbours
 _UNROLLED_TERMS = 56  # across rows, LLVM vectorises a sum only if it is short enough to unroll
 _TERMS_IN_A_ROW = 2048  # along a row it always does, and blocks only keep the rounding small
@@ -104,6 +105,26 @@ def with_cheaper_rules(equation: Equation, inputs: list[Any]) -> list[Any]:
         if about.func_name == "logaddexp" and (about.func_filename or "").startswith(JAX_FOLDER) and kinds == {"f"}:
             return [_logaddexp(*inputs)]
     return bind(equation, inputs)
+
+
+def dropping_constants(jaxpr: Any, parameters: int) -> Apply:
+    """For a scalar function, leave out the terms that only add a constant to it, such as a Poisson's log y!."""
+    moving, curved, dropped = moving_variables(jaxpr, parameters), set[Any](), {}
+    for equation in reversed(jaxpr.eqns):  # a variable is `curved` if the output is not linear in it
+        name, moves = equation.primitive.name, [bool(moving.intersection(variables([a]))) for a in equation.invars]
+        scales = (name == "mul" and not all(moves)) or (name == "div" and not moves[1])
+        linear = name in _LINEAR or scales or (name == "select_n" and not moves[0])
+        if not linear or not curved.isdisjoint(equation.outvars):
+            curved.update(variables(equation.invars))
+        elif name in ("add", "sub") and sum(moves) == 1:
+            dropped[id(equation)] = moves.index(False)
+
+    def apply(equation: Equation, inputs: list[Any]) -> list[Any]:
+        if id(equation) in dropped:
+            inputs[dropped[id(equation)]] = jnp.zeros_like(inputs[dropped[id(equation)]])
+        return with_cheaper_rules(equation, inputs)
+
+    return apply
 
 
 @jax.custom_jvp

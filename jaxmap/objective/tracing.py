@@ -29,7 +29,7 @@ from jaxmap.graphs import (
     replay,
     variables,
 )
-from jaxmap.objective.rewrite import with_cheaper_rules
+from jaxmap.objective.rewrite import dropping_constants, with_cheaper_rules
 
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 _OPAQUE = {"pure_callback", "io_callback", "ffi_call", "while"}  # what may have no reverse derivative
@@ -61,9 +61,11 @@ class Traced:
     constants: list[Any]
     graph: Graph = field(metadata={"static": True})
 
-    def __call__(self, params: Any, data: dict[str, Any]) -> Any:
-        arguments = jax.tree.leaves(params) + [data[name] for name in self.graph.reads]
-        return self.graph.outputs.unflatten(replay(self.graph.jaxpr, self.constants, arguments, with_cheaper_rules))
+    def __call__(self, params: Any, data: dict[str, Any], *, up_to_a_constant: bool = False) -> Any:
+        leaves, jaxpr = jax.tree.leaves(params), self.graph.jaxpr
+        arguments = leaves + [data[name] for name in self.graph.reads]
+        apply = dropping_constants(jaxpr, len(leaves)) if up_to_a_constant else with_cheaper_rules
+        return self.graph.outputs.unflatten(replay(jaxpr, self.constants, arguments, apply))
 
 
 def trace(function: Callable[[Any, Any], Any], params: Any, data: dict[str, Any]) -> Traced:

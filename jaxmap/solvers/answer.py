@@ -46,8 +46,13 @@ class Answer(NamedTuple):
 def make_answer(problem: Problem, ending: Ending, *, errors: bool, by_qr: bool) -> Answer:
     z, whitener, status = ending.x, ending.whitener, ending.status
     coordinates, limits = problem.coordinates, problem.limits
+    log_likelihood, log_prior = problem.log_likelihood(z), problem.log_prior(z)
+    log_posterior = log_likelihood + log_prior
+    objective = -log_posterior - (problem.log_jacobian(z) if problem.posterior.jacobian else 0.0)
+    bad = (status == Status.CONVERGED) & ~jnp.isfinite(log_likelihood)  # in a term that holds no parameter
     for name in problem.posterior.hide_nan:
-        status = jnp.where(jnp.isnan(problem.data[name]).any(), jnp.int8(Status.NON_FINITE), status)
+        bad |= jnp.isnan(problem.data[name]).any()
+    status = jnp.where(bad, jnp.int8(Status.NON_FINITE), status)
     folded = coordinates.folded(ending.previous, z) & (status == Status.CONVERGED)
     edge = on_edge(problem, z) | folded
 
@@ -64,11 +69,6 @@ def make_answer(problem: Problem, ending: Ending, *, errors: bool, by_qr: bool) 
         *_, curvature = quadratic_model(Local(problem, variance, 0.0), z, exact=False, by_qr=by_qr)
         whitener = jnp.sqrt(variance) * curvature.whitener(moving, jnp.zeros_like(z))
 
-    def logs(z: Array) -> tuple[Array, Array, Array]:
-        log_likelihood, log_prior = problem.log_likelihood(z), problem.log_prior(z)
-        log_jacobian = problem.log_jacobian(z) if problem.posterior.jacobian else 0.0
-        return log_likelihood, log_likelihood + log_prior, -(log_likelihood + log_prior + log_jacobian)
-
     def to_flat(z: Array) -> Array:
         return flatten(problem.params(z))
 
@@ -81,7 +81,7 @@ def make_answer(problem: Problem, ending: Ending, *, errors: bool, by_qr: bool) 
         known = (status == Status.CONVERGED) & ~at_bound
         std_errors = jnp.where(known, jnp.sqrt(jnp.sum(whitener**2, -1)), jnp.nan)
         covariance = jnp.where(known[:, None] & known, gram(whitener), jnp.nan) if errors else None
-    found = to_flat(exact), *logs(z)
+    found = to_flat(exact), log_likelihood, log_posterior, objective
     params, log_likelihood, log_posterior, objective = (
         jnp.where(status == Status.NON_FINITE, jnp.nan, v) for v in found
     )

@@ -50,14 +50,14 @@ class Solver:
         return problem.constrain(x)
 
 
-def diagonal_units(diagonal: Array, u: Array) -> Array:
-    """Each coordinate's standard deviation given the others, from the Hessian's diagonal, or else its own size."""
+def variances(diagonal: Array, u: Array) -> Array:
+    """Each coordinate's variance given the others, from the Hessian's diagonal, or else from its own size."""
     usable = (diagonal != 0) & jnp.isfinite(diagonal)
-    return jnp.where(usable, jnp.abs(diagonal) ** -0.5, jnp.maximum(jnp.abs(u), 1))
+    return jnp.where(usable, 1 / jnp.abs(diagonal), jnp.maximum(u * u, 1))
 
 
 def natural_units(problem: Problem, u: Array) -> Array:
     """Units in which a search does not depend on the user's. A large problem cannot afford to find them."""
     if u.size > MATRIX_SEARCH_SIZE:
         return jnp.ones_like(u)
-    return diagonal_units(diagonal_of(problem.derivatives.hessian(problem.unconstrained_value, u)[2]), u)
+    return jnp.sqrt(variances(diagonal_of(problem.derivatives.hessian(problem.unconstrained_value, u)[2]), u))

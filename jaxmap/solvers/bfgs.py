@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmap.objective.problem import Problem
-from jaxmap.solvers.base import Goal, Solver, diagonal_units
+from jaxmap.solvers.base import Goal, Solver, variances
 from jaxmap.solvers.linalg import choose, diagonal_of, dot, gram, inverse_root
 from jaxmap.solvers.line_search import judge_trial
 
@@ -41,9 +41,9 @@ class BFGS(Solver):
     def init(self, problem: Problem, z: Array) -> State:
         x = problem.unconstrain(z)
         value, gradient, hessian = problem.derivatives.hessian(problem.unconstrained_value, x)
-        diagonal = diagonal_units(diagonal_of(hessian), x) ** -2
-        inverse = gram(inverse_root(hessian + jnp.diag(jnp.sqrt(jnp.finfo(x.dtype).eps) * diagonal)))
-        inverse = jnp.where(jnp.isfinite(inverse.sum()), inverse, jnp.diag(1 / diagonal))
+        spreads = variances(diagonal_of(hessian), x)
+        inverse = gram(inverse_root(hessian + jnp.diag(jnp.sqrt(jnp.finfo(x.dtype).eps) / spreads)))
+        inverse = jnp.where(jnp.isfinite(inverse.sum()), inverse, jnp.diag(spreads))
         direction = -dot(inverse, gradient)
         hopeless = ~jnp.isfinite(value + direction.sum())
         return State(x, value, gradient, inverse, direction, jnp.ones_like(value), jnp.int32(0), hopeless)

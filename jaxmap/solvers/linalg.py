@@ -17,8 +17,7 @@ def dot(a: Array, b: Array) -> Array:
 
 
 def gram(a: Array) -> Array:
-    """a @ a.T"""
-    return jnp.sum(a[:, None] * a[None], -1) if len(a) <= _TINY_MATRIX else a @ a.T
+    return a @ a.T
 
 
 def norm(a: Array) -> Array:

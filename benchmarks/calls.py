@@ -1,0 +1,81 @@
+"""What one call costs, cold and warm, through each interface and at each size."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+
+import jaxmap
+from benchmarks import peers
+from benchmarks.smooth import prepare
+from benchmarks.timing import seconds
+from benchmarks.workloads import WORKLOADS, short_curve
+from jaxmap.engine import kernels
+
+CONFIG = """data = "table.csv"
+by = "id"
+model = "y ~ Normal(low + (high - low) / (1 + exp(exp(slope) * (log_dose - middle))), 0.04)"
+options.dtype = "%s"
+[parameters]
+high = { init = 1, prior = "Normal(1, 0.5)" }
+low = { init = 0, prior = "Normal(0, 0.5)" }
+middle = { init = 0, prior = "Normal(0, 2)" }
+slope = { init = 0, prior = "Normal(0, 0.7)" }
+"""
+
+
+def cold(run):
+    kernels._slot.cache_clear()
+    jax.clear_caches()
+    return seconds(run, 1)
+
+
+def first_calls(seed):
+    """A first call on 100 problems, compilation included, beside vmapped `optax.lbfgs`."""
+    ratios = []
+    for name, make in WORKLOADS.items():
+        work = make(np.random.default_rng(seed))
+        solve, ours = jax.jit(jax.vmap(partial(peers.optax_lbfgs, work, tolerance=1e-3))), partial(prepare(work), 100)
+        theirs = lambda: np.asarray(solve(*work.rows(0, 100)))  # noqa: B023, E731
+        times = np.min([[cold(ours), cold(theirs)] for _ in range(2)], 0)
+        ratios.append(times[0] / times[1])
+        print(f"  {name:20} jaxmap {times[0]:.2f} s, optax.lbfgs {times[1]:.2f} s: {ratios[-1]:.2f}x", flush=True)
+    print(f"geometric mean {np.exp(np.log(ratios).mean()):.2f}x")
+
+
+def interfaces(seed):
+    """Seconds for the first call and for a later one, on `short_curve`."""
+    for count in (1, 100, 10_000, 1_000_000):
+        work = short_curve(np.random.default_rng(seed), count)
+        for dtype in ("float64", "float32"):
+            with tempfile.TemporaryDirectory() as folder, jax.enable_x64(dtype == "float64"):
+                runs = _calls(work, dtype, Path(folder))
+                times = (f"{name} {cold(run):.1f}, {seconds(run, 2):.4f}" for name, run in runs.items())
+                print(f"  {count:9,} {dtype}:", " | ".join(times), flush=True)
+
+
+def _calls(work, dtype, folder):
+    model, y = jaxmap.Model(work.log_likelihood, work.log_prior, init=work.prior_mean), work.data["y"]
+    table = {
+        "id": np.repeat(np.arange(len(y)), 8),
+        "y": y.ravel(),
+        "log_dose": np.tile(work.shared["log_dose"], len(y)),
+    }
+    pd.DataFrame(table).round(4).to_csv(folder / "table.csv", index=False)
+    (folder / "job.toml").write_text(CONFIG % dtype, "utf-8")
+    command = [sys.executable, "-m", "jaxmap", "fit", folder / "job.toml", "--output", folder / "fits.csv"]
+    environment = os.environ | {"XDG_CACHE_HOME": str(folder)}
+    modes = jax.jit(jax.vmap(lambda y: jaxmap.mode(model, {"y": y} | work.shared)))
+    lone = {"fit": lambda: jaxmap.fit(model, {"y": y[0]} | work.shared, dtype=dtype)} if len(y) == 1 else {}
+    return lone | {
+        "fit_batch": lambda: jaxmap.fit_batch(model, work.data, shared=work.shared, dtype=dtype),
+        "fit_groups": lambda: jaxmap.fit_groups(model, table, by="id", dtype=dtype),
+        "mode": lambda: np.asarray(modes(y)),
+        "command": lambda: subprocess.run(command, env=environment, capture_output=True, check=True),
+    }
