@@ -54,7 +54,7 @@ def _whole_job(folder):
 
     threading.Thread(target=watch, daemon=True).start()
     _timed(y[:10_000])
-    return _timed(y, folder), peak[0]
+    return min(_timed(y, folder) for _ in range(2)), peak[0]
 
 
 def cluster(seed, duration=60):

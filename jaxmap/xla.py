@@ -25,17 +25,8 @@ _OWN_REDUCTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_
 _QUICK_COMPILE = {"xla_cpu_use_fusion_emitters": False}
 # jax 0.10 computes atan wrongly in 512-bit vectors, and XLA may build these from it.
 _NARROW_ONLY = {"atan", "atan2", "asin", "acos", "complex"}
-_SIMPLE = ELEMENTWISE | {
-    "broadcast_in_dim",
-    "concatenate",
-    "jit",
-    "custom_jvp_call",
-    "pad",
-    "reshape",
-    "slice",
-    "squeeze",
-}
-_SIMPLE |= {"reduce_sum", "reduce_max", "split", "stack", "transpose", "unstack"}
+_SIMPLE = ELEMENTWISE | {"broadcast_in_dim", "concatenate", "iota", "pad", "reshape", "slice", "squeeze", "transpose"}
+_SIMPLE |= {"bitcast_convert_type", "jit", "reduce_max", "reduce_sum", "scan", "split", "stack", "unstack"}
 
 
 def _wanted() -> bool:
@@ -61,11 +52,15 @@ def _is_known(name: str, value: Any) -> bool:
     return True
 
 
-def run_loop(loop: Callable[..., list[Any]], inputs: list[Any], primitives: Collection[str]) -> list[Any]:
-    """Run a loop whose body has these primitives, as one kernel where that is safe.
+def run_loop(loop: Callable[..., list[Any]], inputs: list[Any]) -> list[Any]:
+    """Run a scan, as one kernel if it holds only operations for which that is safe.
 
     jax 0.10 otherwise pays a dispatch for each operation in each iteration. Later releases fuse such loops unasked.
     """
-    if not _wanted() or jax.__version_info__ >= (0, 11) or not _SIMPLE.issuperset(primitives):
+    if not _wanted() or jax.__version_info__ >= (0, 11):
         return loop(*inputs)
-    return [set_xla_metadata(y, xla_cpu_small_call="true", inlineable="false") for y in jax.jit(loop)(*inputs)]
+    jitted = jax.jit(loop)
+    used = [equation.primitive.name for equation in equations(jitted.trace(*inputs).jaxpr)]
+    if used.count("scan") != 1 or not _SIMPLE.issuperset(used):
+        return jitted(*inputs)
+    return [set_xla_metadata(y, xla_cpu_small_call="true", inlineable="false") for y in jitted(*inputs)]

@@ -29,7 +29,9 @@ def take(array: Any, ids: Ids, shape: tuple[int, ...]) -> np.ndarray:
     if isinstance(array, StoredArray):
         return array.take(ids)
     if len(shape) == 1:
-        return np.asarray(array[as_index(ids)])
+        return array[as_index(ids)]
+    if shape and array.flags.c_contiguous:
+        return array.reshape(math.prod(shape), *array.shape[len(shape) :])[as_index(ids)]
     return array[np.unravel_index(np.asarray(ids), shape)] if shape else array[None]
 
 

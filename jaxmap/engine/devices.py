@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-_THREADS_PER_ACCELERATOR = 4  # while one's chunk is computed, the others' are read, copied and stored
+_THREADS_PER_ACCELERATOR = 8  # while one's chunk is computed, the others' are read, copied and stored
 
 
 def default_devices() -> list[Any]:

@@ -1,11 +1,9 @@
 """Compiling a program once, and calling it on host arrays of any length."""
 
 import functools
-import math
 import threading
 import weakref
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +14,7 @@ from jaxmap import xla
 from jaxmap.engine.callbacks import CALLBACKS, in_words
 from jaxmap.engine.lapack import ROUTINES, in_small_batches
 from jaxmap.engine.sizing import Sizes
+from jaxmap.engine.transfers import filled, to_device, to_host
 from jaxmap.graphs import primitives, replace_everywhere, replay
 from jaxmap.objective.tracing import precision
 
@@ -60,12 +59,12 @@ class Kernel:
 
     def _run(self, executable: Any, sizes: Sizes, common: Any, leaves: list[np.ndarray]) -> Any:
         count, (shapes, tree) = len(leaves[0]), jax.tree.flatten(self.shapes(sizes))
-        with _staging(shapes) as buffers, np.errstate(over="ignore"):
-            # One copy converts the type and pads the last tile. The CPU then reads the buffer where it lies.
-            for buffer, values in zip(buffers, leaves, strict=True):
-                buffer[:count], buffer[count : count - count % -sizes.lanes] = values, values[-1]
-            outputs = executable(common, jax.tree.unflatten(tree, buffers), np.int32(count))
-            return jax.tree.map(lambda a: a[:count], jax.device_get(outputs))
+        with filled(leaves, shapes, sizes.lanes, aligned=sizes.on_cpu) as buffers:
+            given = buffers if sizes.on_cpu else to_device(buffers, self.device)
+            outputs = executable(common, jax.tree.unflatten(tree, given), np.int32(count))
+            return jax.tree.map(
+                lambda a: np.asarray(a)[:count], outputs if sizes.on_cpu else to_host(outputs, self.device)
+            )
 
     def _compiled(self, program: Any, common: Any) -> "_Slot":
         place = jax.sharding.SingleDeviceSharding(self.device)
@@ -109,24 +108,3 @@ def _slot(*key: Hashable) -> _Slot:
 def _describe(value: Any, place: Any) -> jax.ShapeDtypeStruct:
     dtype = jax.dtypes.canonicalize_dtype(value.dtype, allow_extended_dtype=True)
     return jax.ShapeDtypeStruct(value.shape, dtype, sharding=place)
-
-
-_spare_memory: list[np.ndarray] = []
-
-
-@contextmanager
-def _staging(shapes: list[jax.ShapeDtypeStruct]) -> Iterator[list[np.ndarray]]:
-    """Aligned arrays of these shapes. Their memory is reused, since fresh pages cost more than the copy."""
-    sizes = [math.prod(like.shape) * like.dtype.itemsize for like in shapes]
-    starts = np.cumsum([0] + [size - size % -64 for size in sizes]).tolist()
-    with _lookup:
-        memory = _spare_memory.pop() if _spare_memory else np.empty(0, np.uint8)
-    if len(memory) < starts[-1] + 64:
-        memory = np.empty(starts[-1] + 64, np.uint8)
-    aligned = memory[-memory.ctypes.data % 64 :]
-    yield [
-        aligned[a : a + n].view(like.dtype).reshape(like.shape)
-        for a, n, like in zip(starts, sizes, shapes, strict=False)
-    ]
-    if len(memory) <= 2**25:
-        _spare_memory.append(memory)

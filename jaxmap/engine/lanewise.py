@@ -16,7 +16,18 @@ import numpy as np
 from jax import lax
 
 from jaxmap import xla
-from jaxmap.graphs import ELEMENTWISE, Equation, bind, inlined, primitives, pruned, reached, replay, scan_counts
+from jaxmap.graphs import (
+    ELEMENTWISE,
+    Equation,
+    bind,
+    equations,
+    inlined,
+    primitives,
+    pruned,
+    reached,
+    replay,
+    scan_counts,
+)
 from jaxmap.objective.rewrite import FEW_TERMS, is_identity, matrix_product, rewrite, total
 
 _ELEMENTWISE = ELEMENTWISE | {"shift_left", "shift_right_arithmetic", "shift_right_logical", "nextafter"}
@@ -25,6 +36,8 @@ _SAME_SHAPES = {"add_any", "select_n"}  # the others take a scalar as it is
 _AXES_FIRST = {"argmax", "argmin", "concatenate", "cummax", "cummin", "cumprod", "cumsum", "rev", "split", "squeeze"}
 _AXES_FIRST |= {"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod", "stack", "unstack"}
 _SMALL_PRODUCT = 2**13  # multiplications for each problem, up to which a call to a matrix product costs more
+
+_UNROLLED_EQUATIONS, _MOST_UNROLLED = 1500, 25  # on a GPU, where a loop's cost is that of launching its kernels
 
 
 @dataclass(frozen=True)
@@ -242,6 +255,8 @@ class _Interpreter:
 
         def loop(*given: Any) -> list[Any]:
             options = {key: params[key] for key in ("length", "reverse", "unroll")}
+            if not self.tile.on_cpu:
+                options["unroll"] = max(1, min(_UNROLLED_EQUATIONS // (1 + len(list(equations(body)))), _MOST_UNROLLED))
             last, rows = lax.scan(advance, list(given[:carried]), list(given[carried:]), **options)
             return last + rows
 

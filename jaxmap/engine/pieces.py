@@ -48,5 +48,6 @@ class Cutter:
             workers = width()
             rounds = math.ceil(len(rest) / (self.size * workers))
             size = max(math.ceil(len(rest) / (rounds * workers)), min(self.sizes.capacity, 2 * self.sizes.lanes))
+            size = size if self.sizes.on_cpu else self.size  # a whole chunk is copied to a GPU, however full
             taken, rest = rest[: size * workers], rest[size * workers :]
             yield from (taken[first : first + size] for first in range(0, len(taken), size))

@@ -114,4 +114,6 @@ class StartReader:
         derived = named_leaves(self.evaluator(None, data, count, device)) if self.evaluator else {}
         values = derived | self.start.values | own
         columns = [np.broadcast_to(values[name], (count, *shape)) for name, shape in self.layout.leaves]
+        if len(columns) == 1 and columns[0].dtype.kind == "f":
+            return columns[0].reshape(count, -1)
         return np.concatenate([column.reshape(count, -1) for column in columns], 1, dtype=float)
