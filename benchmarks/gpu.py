@@ -107,7 +107,8 @@ def spots(limits):
 
 def table(names):
     limits, works = ceilings(), {name: filled(name) for name in names}
-    yield f"{jax.devices()[0].device_kind}, jax {jax.__version__}: {limits[0] / 1e9:.0f} GB/s from the host, {limits[1] / 1e12:.0f} TFLOP/s\n"
+    ceiling = f"{limits[0] / 1e9:.0f} GB/s from the host, {limits[1] / 1e12:.0f} TFLOP/s"
+    yield f"{jax.devices()[0].device_kind}, jax {jax.__version__}: {ceiling}\n"
     yield "| workload | problems | fits a second | right | fastest peer | multiple of it | time over the floor |"
     yield "|---" * 7 + "|"
     yield spots(limits)
@@ -121,7 +122,8 @@ def table(names):
         peer, theirs = fastest_peer(work, programs[name], score)
         least = floor(work.objective, *jax.tree.map(lambda a: a[0], work.rows(0, 1)), result, limits)
         ratios.append(share / each / theirs)
-        yield f"| `{name}` | {work.count:,} | {share / each:,.0f} | {share:.2%} | `{peer}` | {ratios[-1]:.1f} | {each / least:.1f} |"
+        ours = f"| `{name}` | {work.count:,} | {share / each:,.0f} | {share:.2%} |"
+        yield f"{ours} `{peer}` | {ratios[-1]:.1f} | {each / least:.1f} |"
     yield f"| geometric mean | | | | | **{np.exp(np.log(ratios).mean()):.1f}** | |"
 
 

@@ -6,6 +6,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ import numpy as np
 
 import jaxmap
 from benchmarks.timing import seconds, show
-from benchmarks.workloads import spot
+from benchmarks.workloads import WORKLOADS
 
 T = np.linspace(0, 3, 25)
 DECAY = jaxmap.Model(lambda p, d: -200 * (d["y"] - p[0] * jnp.exp(-p[1] * T)) ** 2, init=np.array([1, 0.5]))
@@ -57,30 +58,28 @@ def _whole_job(folder):
     return min(_timed(y, folder) for _ in range(2)), peak[0]
 
 
-def cluster(seed, duration=60):
-    """Two one-core Dask workers beside this process's threads. Run it on two cores."""
+def cluster(seed):
+    """Two one-core Dask workers beside this process's threads, on jobs of over a minute. Run it on two cores."""
     from distributed import Client, LocalCluster
 
-    work = spot(np.random.default_rng(seed), 2**18)
+    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    for name in ("spot", "kalman"):
+        work = WORKLOADS[name](np.random.default_rng(seed), 2**16)
+        _rate(work, 1)
+        threads = _rate(work, 1 + int(10 * _rate(work, 1) / work.count))
+        repeats = 1 + int(50 * threads / work.count)
+        with LocalCluster(n_workers=2, threads_per_worker=1, **loopback) as workers, Client(workers) as client:
+            before = time.process_time()
+            ours, chunks = _rate(work, repeats, executor=client), workers.scheduler.n_tasks
+            cost, count = 1e3 * (time.process_time() - before) / chunks, repeats * work.count
+        print(f"{name}: {count:,} problems in {chunks:,} chunks and {count / ours:.0f} s")
+        print(f"  {cost:.1f} ms of processor time for each chunk, in the caller and the scheduler together")
+        show("two Dask workers, compilation included", ours)
+        show("threads", threads, ours=ours)
+
+
+def _rate(work, repeats, **options):
     model = jaxmap.Model(work.log_likelihood, work.log_prior, init=work.prior_mean)
-
-    def rate(repeats, **options):
-        y = np.broadcast_to(work.data["y"], (repeats, *work.data["y"].shape))
-        run = lambda: jaxmap.fit_batch(model, {"y": y}, shared=work.shared, batch_ndim=2, **options)  # noqa: E731
-        return repeats * work.count / seconds(run, 1)
-
-    rate(1)
-    threads, loopback = rate(24), {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(n_workers=2, threads_per_worker=1, **loopback) as workers, Client(workers) as client:
-        before, repeats = time.process_time(), int(duration * threads / work.count) + 1
-        ours, chunks = (
-            rate(repeats, executor=client),
-            client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks),
-        )
-        cost = (time.process_time() - before) / chunks
-    count = repeats * work.count
-    print(
-        f"{count:,} problems in {chunks:,} chunks, {count / ours:.0f} s; {1e3 * cost:.1f} ms a chunk in the caller and the scheduler"
-    )
-    show("two Dask workers, compilation included", ours)
-    show("threads", threads, ours=ours)
+    data = {"y": np.broadcast_to(work.data["y"], (repeats, *work.data["y"].shape))}
+    run = partial(jaxmap.fit_batch, model, data, shared=work.shared, batch_ndim=2, **options)
+    return repeats * work.count / seconds(run, 1)

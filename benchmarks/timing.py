@@ -69,7 +69,7 @@ def tuned_rates(solve_one, rows, count, score):
         closed = jax.make_jaxpr(
             lambda: jax.lax.map(lambda row: solve_one(*row, tolerance), problems, batch_size=tile)
         )()
-        if on_cpu() and tile < count and jax.__version_info__ < (0, 11):  # where batched LAPACK hangs under threads
+        if on_cpu() and jax.__version_info__ < (0, 11):  # where batched LAPACK can hang
             closed = replace_everywhere(closed, lapack.ROUTINES, lapack.in_small_batches)
         return jax.core.eval_jaxpr(closed.jaxpr, closed.consts)[0]
 

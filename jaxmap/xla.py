@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jaxmap.graphs import ELEMENTWISE
+from jaxmap.graphs import ELEMENTWISE, equations
 
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 # Our own threads fill the cores, `rewrite` cuts long sums into blocks, and jax 0.10 drops barriers before it fuses.
@@ -27,6 +27,7 @@ _QUICK_COMPILE = {"xla_cpu_use_fusion_emitters": False}
 _NARROW_ONLY = {"atan", "atan2", "asin", "acos", "complex"}
 _SIMPLE = ELEMENTWISE | {"broadcast_in_dim", "concatenate", "iota", "pad", "reshape", "slice", "squeeze", "transpose"}
 _SIMPLE |= {"bitcast_convert_type", "jit", "reduce_max", "reduce_sum", "scan", "split", "stack", "unstack"}
+_SIMPLE |= {"dynamic_slice"}
 
 
 def _wanted() -> bool:
@@ -39,7 +40,6 @@ def compiler_options(platform: str, primitives: Collection[str], *, brief: bool 
         return {}
     options = _ONE_CORE | _OWN_REDUCTIONS | (_WIDE_VECTORS if _NARROW_ONLY.isdisjoint(primitives) else {})
     options |= _QUICK_COMPILE if brief and jax.__version_info__ < (0, 11) else {}
-    options |= eval(os.environ.get("XO", "{}"))
     return {name: value for name, value in options.items() if _is_known(name, value)}
 
 

@@ -15,8 +15,8 @@ from jaxmap.data.batch import array_batch
 from jaxmap.engine.job import Job
 from jaxmap.engine.kernels import Kernel
 from jaxmap.engine.lanes import run_lanes
-from jaxmap.engine.lanewise import Tile
 from jaxmap.engine.pieces import Piece
+from jaxmap.engine.tiles import Tile
 from jaxmap.options import Options
 
 

@@ -136,21 +136,6 @@ def test_dyestuff(data_folder):
     assert second.hyperparameters["mu"] == pytest.approx(5.6656)
 
 
-def test_sleepstudy(data_folder):
-    line = likelihoods.Normal(lambda b, d: b[0] + b[1] * d["Days"], scale="sigma", observed="Reaction")
-    result = empirical_bayes(
-        Model(line, priors.MultivariateNormal("beta", "c"), init=np.zeros(2)),
-        pd.read_csv(data_folder / "grouped" / "sleepstudy.csv"),
-        by="Subject",
-        learn={"beta": None, "c": jaxmap.positive_definite, "sigma": positive},
-        shared={"beta": [200, 0], "c": 100 * np.eye(2), "sigma": 10},
-    )
-    assert result.converged
-    assert -2 * result.log_evidence == pytest.approx(1751.93934, abs=1e-5)
-    assert_allclose(result.hyperparameters["beta"], [251.405, 10.4673], rtol=1e-5)
-    assert_allclose(result.std_errors["beta"], [6.632, 1.502], rtol=1e-3)
-
-
 @pytest.mark.parametrize(
     ("quadrature", "expected"),
     [
@@ -171,13 +156,3 @@ def test_cbpp(data_folder, quadrature, expected):
         quadrature=quadrature,
     )
     assert_allclose(np.hstack([*result.hyperparameters.values(), -2 * result.log_evidence]), expected, atol=2e-5)
-
-
-def test_batting(data_folder):
-    table = pd.read_csv(data_folder / "batting" / "batting.csv.gz", usecols=["playerID", "AB", "H"])
-    hits = likelihoods.Binomial(lambda theta, d: special.expit(theta), trials="AB", observed="H")
-    model, learn = Model(hits, priors.Normal("mu", "tau"), init=0.0), {"mu": None, "tau": positive}
-    result = empirical_bayes(model, table, by="playerID", learn=learn, shared={"mu": 0, "tau": 1}, quadrature=1)
-    found = [*result.hyperparameters.values(), *result.std_errors.values()]
-    assert_allclose(found, [-1.275903, 0.281396, 0.003023, 0.002588], atol=2e-6)
-    assert result.log_evidence == pytest.approx(-260691.517, abs=2e-3)

@@ -221,6 +221,11 @@ def test_one_bad_apple(dtype):
     assert_allclose(result.params[others], b[others], atol=1e-12)
 
 
+def test_bad_data_in_a_term_with_no_parameter():
+    model = Model(lambda x, d: jnp.log(d["y"]) - jnp.cosh(x - 1), init=0.0)
+    assert fit_batch(model, {"y": [1.0, 0.0, -1.0]}).status.tolist() == [0, Status.NON_FINITE, Status.NON_FINITE]
+
+
 def test_straggler():
     starts = np.where(np.arange(10_000) == 17, 80, 0.1)
     result = fit_batch(Model(lambda x, d: x - jnp.exp(x), init=0.1), {"id": starts}, init=starts)

@@ -10,7 +10,8 @@ from jax.scipy import special as jax_special
 from numpy.testing import assert_allclose
 
 from jaxmap import Model, fit_batch, special, xla
-from jaxmap.engine.lanewise import Lanewise, Tile
+from jaxmap.engine.lanewise import Lanewise
+from jaxmap.engine.tiles import Tile
 from jaxmap.graphs import primitives
 from jaxmap.objective.tracing import trace
 
@@ -138,7 +139,14 @@ def assorted(x, a):
         (small.T @ small, small @ SHARED[:3, :2], SHARED @ a, a.T @ SHARED.T, SHARED @ rows, rows @ SHARED.T),
         (np.eye(6) @ a.T, a @ np.eye(6), jnp.einsum("ij,ikj->ik", small, x[None, :, None] * small[:, None])),
         (jnp.pad(x[:1], (2, 1)), jnp.pad(small, 1, constant_values=x[0]), jnp.concatenate([x, np.ones(2)])[::-1]),
-        (jnp.cumsum(x), jnp.sort(x), x[jnp.argmax(x)], x.at[np.array([1, 1])].add(x[2]), jnp.where(x[0] > 0, x, 1)),
+        (
+            jnp.diag(small @ small.T),
+            jnp.cumsum(x),
+            jnp.sort(x),
+            x[jnp.argmax(x)],
+            x.at[np.array([1, 1])].add(x[2]),
+            jnp.where(x[0] > 0, x, 1),
+        ),
         (jnp.linalg.solve(small @ small.T, x[:2]), jax.grad(lambda x: jnp.sin(x[1] * x[4]) + jax.nn.relu(x).sum())(x)),
         lax.while_loop(lambda carry: jnp.abs(carry[0]).max() > 0.1, halve, (x, 0)),
         lax.cond(x[0] > 0, lambda: (x, 1.0), lambda: (-x, x[1])),

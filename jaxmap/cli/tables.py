@@ -167,7 +167,7 @@ def _raise_faults(faults: Any, source: Source) -> None:
         place, _, cell = faults.drop_null()[0].as_py().partition(":")
         where = f"{source.path}, {source.locate(int(place), cell)}"
         if int(place) == len(source.headings):
-            raise ValueError(f"{where} has more cells than the header. Quote those that hold {source.delimiter!r}.")
+            raise ValueError(f"{where} has more cells than the header. Quote any that holds {source.delimiter!r}.")
         raise _BadCell(f"{where}, column {source.headings[int(place)]!r}: {cell.strip()[:80]!r} is not a number.")
 
 
@@ -175,7 +175,7 @@ def _refuse_undecoded(labels: pa.Table, source: Source) -> None:
     for column in labels.columns if source.delimiter else ():
         for label in column.filter(pc.match_substring(column, "\ufffd"))[:1]:
             raise ValueError(
-                f"The label {label.as_py()!r} in {source.path} is not in UTF-8. Name the file's encoding in the config, "
+                f"The label {label.as_py()!r} in {source.path} is not in UTF-8. Name its encoding in the config, "
                 'as in encoding = "cp1252".'
             )
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxmap.engine.lanewise import Tile
+from jaxmap.engine.tiles import Tile
 from jaxmap.graphs import equations, is_graph, moving_variables
 from jaxmap.objective.tracing import Traced
 
 _LONG_AXIS = 96
-_FEWEST_LANES = 32  # LLVM unrolls a shorter loop, and then fails to vectorise it
+FEWEST_LANES = 32  # LLVM unrolls a shorter loop, and then fails to vectorise it
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,8 @@ def choose_sizes(functions: Sequence[Traced], size: int, own_elements: int, coun
     # Lanes stay in cache. A loop over time pays its overhead at every row, which only many lanes make up for.
     capacity, budget = _power_of_two(2**20 / stored, 1, 4096), 2**15 if sequential else 2**13
     room = min(budget / widest, 2**15 / max(own_elements, size**2))
-    lanes = _power_of_two(room, _FEWEST_LANES, min(capacity, 128)) if room >= (1 if sequential else 8) else 1
-    hessian_lanes = _power_of_two(4 * budget / (widest * size), _FEWEST_LANES, lanes)
+    lanes = _power_of_two(room, FEWEST_LANES, min(capacity, 128)) if room >= (1 if sequential else 8) else 1
+    hessian_lanes = _power_of_two(4 * budget / (widest * size), FEWEST_LANES, lanes)
     # A chunk of a costly model is short, so that progress shows and Ctrl-C is heard.
     cost = size * sum(_operations(function.graph.jaxpr) for function in functions)
     return Sizes(hessian_lanes, lanes, _power_of_two(2**28 / max(cost, 1), 2 * lanes, capacity), on_cpu, long_axis)

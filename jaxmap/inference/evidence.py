@@ -22,7 +22,7 @@ from jaxmap.engine.fitter import Chunk, Fitter
 from jaxmap.engine.job import Job
 from jaxmap.engine.lanes import map_tiles
 from jaxmap.engine.pieces import Piece
-from jaxmap.engine.sizing import Sizes
+from jaxmap.engine.sizing import FEWEST_LANES, Sizes
 from jaxmap.matrices import inverse_cholesky, log_diagonal
 from jaxmap.objective.coordinates import Layout
 from jaxmap.objective.derivatives import DENSE_SIZE
@@ -105,7 +105,8 @@ def evidence_of_chunk(
 
     def program(sizes: Sizes) -> Evidence:
         shrink = 2 ** int(math.log2(max(1, nodes**size * (learned.size if learned else 1) / 16)))
-        return Evidence(nodes, learned, replace(sizes, lanes=max(1, sizes.hessian_lanes // shrink)))
+        lanes = min(sizes.hessian_lanes, max(sizes.hessian_lanes // shrink, FEWEST_LANES if shrink <= 64 else 1))
+        return Evidence(nodes, learned, replace(sizes, lanes=lanes))
 
     own = feed.own(posterior.reads)
     inputs = own, jax.ShapeDtypeStruct(modes.shape[1:], FLOAT64)

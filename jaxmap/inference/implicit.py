@@ -178,8 +178,7 @@ def _solver(attempts: tuple[Attempt, ...], tolerance: float, max_steps: int | No
         sizes = choose_sizes(
             posterior.functions, start.shape[-1], sum(a.size for a in own.values()) // count, count, device
         )
-        most = 2 ** (count - 1).bit_length()
-        sizes = replace(sizes, lanes=min(sizes.lanes, most), hessian_lanes=min(sizes.hessian_lanes, most))
+        sizes = sizes.at_most(2 ** (count - 1).bit_length(), sizes.capacity)
         return _all_batched(run(posterior, {n: data[n] for n in data.keys() - own.keys()}, own, starts, sizes))
 
     solve = jax.custom_batching.custom_vmap(solve_one)

@@ -89,8 +89,8 @@ def _product(equation: Equation, left: Any, right: Any) -> list[Any]:
 
 def matrix_product(left: Any, right: Any, precision: str = "default") -> Any:
     """Over the last axis of `left` and the first of `right`, in the one form for which XLA has a fast routine."""
-    rows = lax.optimization_barrier(left.reshape(-1, len(right)))  # so that no transpose is folded back in
-    product = lax.dot(rows, right.reshape(len(right), -1), precision=precision)
+    rows = lax.optimization_barrier(left.reshape(-1, len(right)))  # barriers keep transposes from being folded in
+    product = lax.optimization_barrier(lax.dot(rows, right.reshape(len(right), -1), precision=precision))
     return product.reshape(*left.shape[:-1], *right.shape[1:])
 
 
