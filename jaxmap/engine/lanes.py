@@ -29,7 +29,7 @@ def map_tiles(function: Callable[[Any], Any], inputs: Any, count: Array, tile: T
     """`function` of each problem's inputs. The tile's lanes divide the chunk's length."""
     mapped, lanes = Lanewise(function, (_one(inputs),), tile), tile.lanes
 
-    def fill(index: Array, outputs: Any) -> Any:
+    def fill(index: Any, outputs: Any) -> Any:
         def read(whole: Array) -> Array:
             return tile.enter(lax.dynamic_slice_in_dim(whole, index * lanes, lanes, allow_negative_indices=False))
 
@@ -39,7 +39,24 @@ def map_tiles(function: Callable[[Any], Any], inputs: Any, count: Array, tile: T
 
         return jax.tree.map(write, outputs, mapped(jax.tree.map(read, inputs)))
 
+    if len(jax.tree.leaves(inputs)[0]) == lanes:
+        return fill(0, _blank(mapped.outputs, inputs))
     return lax.fori_loop(0, (count + lanes - 1) // lanes, fill, _blank(mapped.outputs, inputs))
+
+
+def one_by_one(function: Callable[[Any], Any], inputs: Any, count: Array) -> Any:
+    """A function of a chunk, applied to each problem as a chunk of its own."""
+    jitted = jax.jit(function)  # traced once, for its shapes and for the loop
+
+    def chunk(index: Any) -> Any:
+        return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, index, 1, allow_negative_indices=False), inputs)
+
+    def fill(index: Array, outputs: Any) -> Any:
+        return jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, index, 0), outputs, jitted(chunk(index)))
+
+    if len(jax.tree.leaves(inputs)[0]) == 1:
+        return function(inputs)
+    return lax.fori_loop(0, count, fill, _blank(_one(jax.eval_shape(jitted, chunk(0))), inputs))
 
 
 def run_lanes(

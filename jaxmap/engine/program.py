@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmap.engine.lanes import map_tiles, run_lanes
+from jaxmap.engine.lanes import map_tiles, one_by_one, run_lanes
 from jaxmap.engine.sizing import Sizes
 from jaxmap.objective.posterior import Posterior
 from jaxmap.objective.problem import Problem
@@ -46,7 +46,11 @@ class Fit:
     sizes: Sizes
 
     def __call__(self, common: Common, inputs: Inputs, count: Array) -> Answer:
-        return self.answers(common, inputs, self.endings(common, inputs, count), count)
+        def whole(inputs: Inputs, count: Any) -> Answer:
+            return self.answers(common, inputs, self.endings(common, inputs, count), count)
+
+        # With one lane, each problem goes through every stage while its data are in cache.
+        return whole(inputs, count) if self.sizes.lanes > 1 else one_by_one(lambda one: whole(one, 1), inputs, count)
 
     def problem(self, common: Common, given: Inputs, *, exact: bool = False) -> Problem:
         exact = exact or not isinstance(self.finish, Polish)  # a diagnosis goes by the size of the value

@@ -77,7 +77,7 @@ def choose_sizes(functions: Sequence[Traced], size: int, own_elements: int, coun
     hessian_lanes = _power_of_two(4 * budget / (widest * size), FEWEST_LANES, lanes)
     # A chunk of a costly model is short, so that progress shows and Ctrl-C is heard.
     cost = size * sum(_operations(function.graph.jaxpr) for function in functions)
-    return Sizes(hessian_lanes, lanes, _power_of_two(2**28 / max(cost, 1), 2 * lanes, capacity), on_cpu, long_axis)
+    return Sizes(hessian_lanes, lanes, _power_of_two(2**29 / max(cost, 1), 2 * lanes, capacity), on_cpu, long_axis)
 
 
 def _operations(graph: Any) -> int:

@@ -82,7 +82,7 @@ def _product(equation: Equation, left: Any, right: Any) -> list[Any]:
             return [jnp.moveaxis(left, axes[0], 1)]
         if is_identity(left):
             return [jnp.moveaxis(right, other_axes[0], 0)]
-        if min(*left.shape, *right.shape) > 16:
+        if min(*left.shape, *right.shape) > 16 and max(*left.shape, *right.shape) > 64:
             return [matrix_product(jnp.moveaxis(left, axes[0], 1), jnp.moveaxis(right, other_axes[0], 0))]
     return bind(equation, [left, right], precision=None)  # a CPU has no TF32, and to rule it out slows jax 0.12
 
