@@ -34,6 +34,9 @@ def compare(name, seed):
     show("jaxmap", ours, share)
     fastest = 0
     for peer in peers.rivals(work):
+        if peer is peers.optimistix_lm and name == "long_curve" and jax.__version_info__ < (0, 11):
+            print("  optimistix_lm is left out, since it hangs on so many rows in jax 0.10")
+            continue
         plain, tuned, right = tuned_rates(partial(peer, work), work.rows, max(work.count // 8, 256), score)
         show(f"{peer.__name__}, one vmap", plain, right, ours)
         show(f"{peer.__name__}, tuned", tuned, right, ours)

@@ -16,8 +16,9 @@ from jaxmap.graphs import ELEMENTWISE, equations
 
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 # Our own threads fill the cores, `rewrite` cuts long sums into blocks, and jax 0.10 drops barriers before it fuses.
+# It also makes a kernel of any tiny loop, and aborts if that lies within one of `run_loop`'s.
 _PASSES_OFF = ["cpu-parallel-task-assigner", "tree_reduction_rewriter"]
-_PASSES_OFF += ["cse_barrier_expander"] * (jax.__version_info__ < (0, 11))
+_PASSES_OFF += ["cse_barrier_expander", "small-while-loop-hoisting"] * (jax.__version_info__ < (0, 11))
 _ONE_CORE = {"xla_disable_hlo_passes": ",".join(_PASSES_OFF), "xla_cpu_enable_concurrency_optimized_scheduler": False}
 # YNNPACK's reductions are slower than XLA's own at these sizes, and its max drops NaN in jax 0.10.
 _OWN_REDUCTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
@@ -52,12 +53,14 @@ def _is_known(name: str, value: Any) -> bool:
     return True
 
 
-def run_loop(loop: Callable[..., list[Any]], inputs: list[Any]) -> list[Any]:
+def run_loop(loop: Callable[..., list[Any]], inputs: list[Any], carried: int, *, own_options: bool) -> list[Any]:
     """Run a scan, as one kernel if it holds only operations for which that is safe.
 
     jax 0.10 otherwise pays a dispatch for each operation in each iteration. Later releases fuse such loops unasked.
+    Without our `own_options`, a loop that XLA may find tiny, going by the inputs that are `carried`, is left to it.
     """
-    if not _wanted() or jax.__version_info__ >= (0, 11):
+    tiny = sum(a.size * a.dtype.itemsize for a in inputs[:carried]) < 1024
+    if not _wanted() or jax.__version_info__ >= (0, 11) or (tiny and not own_options):
         return loop(*inputs)
     jitted = jax.jit(loop)
     used = [equation.primitive.name for equation in equations(jitted.trace(*inputs).jaxpr)]

@@ -1,5 +1,8 @@
 """The rewrite of traced functions and the compiler's switches change no value."""
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import mpmath
@@ -197,6 +200,20 @@ def test_an_option_that_xla_does_not_know_is_dropped(monkeypatch):
     monkeypatch.setattr(xla, "_WIDE_VECTORS", {"xla_cpu_no_such_option": 1})
     assert "xla_cpu_no_such_option" not in xla.compiler_options("cpu", ())
     assert xla.compiler_options("gpu", ()) == {}
+
+
+TINY_LOOPS = """
+import jax, jax.numpy as jnp, numpy as np, jaxmap
+smoothed = lambda p, y: jax.lax.scan(lambda level, v: (level + p[0] * (v - level), v - level), p[1], y)[1]
+model = jaxmap.Model(lambda p, d: -smoothed(p, d["y"]) ** 2, lambda p, d: -(p**2), init=np.zeros(2))
+y = np.arange(4.0)
+one = jax.jit(jax.vmap(lambda y: jaxmap.mode(model, {"y": y})))(y[None])
+assert np.allclose(one, jaxmap.fit(model, {"y": y}).params, atol=1e-3)
+"""
+
+
+def test_tiny_loops_do_not_abort_the_compiler():
+    assert subprocess.run([sys.executable, "-c", TINY_LOOPS], timeout=300, check=False).returncode == 0
 
 
 def smoothing(theta, y):

@@ -148,7 +148,9 @@ class _Interpreter:
             return carry + rows
 
         given = self._carried(inputs[fixed:], flags[fixed:])
-        return _marked(xla.run_loop(loop, given) if self.tile.on_cpu else loop(*given), flags[fixed:end] + stacked)
+        tile = self.tile
+        outputs = xla.run_loop(loop, given, carried, own_options=tile.own_options) if tile.on_cpu else loop(*given)
+        return _marked(outputs, flags[fixed:end] + stacked)
 
     def _while(self, equation: Equation, inputs: list[Any]) -> list[Any]:
         test, body, first = (equation.params[key] for key in ("cond_jaxpr", "body_jaxpr", "cond_nconsts"))

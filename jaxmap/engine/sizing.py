@@ -22,14 +22,15 @@ class Sizes:
     capacity: int
     on_cpu: bool
     long_axis: float = math.inf
+    own_options: bool = True
 
     @property
     def tile(self) -> Tile:
-        return Tile(self.lanes, self.on_cpu, self.long_axis)
+        return Tile(self.lanes, self.on_cpu, self.long_axis, self.own_options)
 
     @property
     def hessian_tile(self) -> Tile:
-        return Tile(self.hessian_lanes, self.on_cpu, self.long_axis)
+        return Tile(self.hessian_lanes, self.on_cpu, self.long_axis, self.own_options)
 
     def at_most(self, lanes: int, capacity: int) -> "Sizes":
         lanes, capacity = max(1, min(lanes, self.lanes)), max(1, min(capacity, self.capacity))
