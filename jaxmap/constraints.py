@@ -16,7 +16,6 @@ from jaxmap.names import is_reference
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True)
 class Constraint:
     """The base class, which allows every real value. Vector and matrix constraints act on the last axes."""
 
@@ -59,6 +58,13 @@ class Constraint:
         """The limits of each element: numbers, arrays, names of entries of `data`, or `None`."""
         return None, None
 
+    def __eq__(self, other: object) -> bool:
+        """One that holds no values equals any other of its class, such as its copy on a worker."""
+        return self is other or (type(self) is type(other) and not vars(self))
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
     def __repr__(self) -> str:
         return "real"
 
@@ -67,7 +73,6 @@ class Constraint:
 class Interval(Constraint):
     low: Any
     high: Any
-    __eq__, __hash__ = object.__eq__, object.__hash__  # its ends may be arrays
 
     def ends(self) -> tuple[Any, Any]:
         return self.low, self.high

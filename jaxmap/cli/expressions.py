@@ -134,12 +134,10 @@ def _tokens(text: str, names: list[str], taken: Collection[str]) -> Iterator[str
         elif token["name"] or token["quoted"]:
             names.append(token["name"] or token["quoted"])
             yield f"n{len(names) - 1}"
+        elif token["sign"]:
+            yield token["sign"].replace("^", "**")
         else:
-            yield (
-                token["sign"].replace("^", "**")
-                if token["sign"]
-                else repr(float(token["number"])).replace("inf", "1e999")
-            )
+            yield repr(float(token["number"])).replace("inf", "1e999")
 
 
 def _spelt(node: ast.expr) -> str:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import duckdb
-import numpy as np
 import pyarrow as pa
 
 from jaxmap.cli.config import Config, read_config
@@ -68,16 +67,15 @@ def fit(arguments: argparse.Namespace) -> bool:
         result = fitted if isinstance(fitted, Result) else fitted.fit
         write_table(result, table.labels, output)
         notes = [f"Read {table.rows:,} rows in {table.batch.count:,} groups from {data.name}."]
-        notes += [f"Left out {table.left_out:,} row{'s' * (table.left_out > 1)} with a missing value."] * bool(
-            table.left_out
-        )
+        if table.left_out:
+            notes.append(f"Left out {table.left_out:,} row{'s' * (table.left_out > 1)} with a missing value.")
         print(*notes, "", fitted.summary(), "", f"Wrote {output}", sep="\n")
         if arguments.report:
             from jaxmap.report import write_report
 
             write_report(fitted, arguments.report, title=arguments.config.stem, notes=[config.model, *notes])
             print(f"Wrote {arguments.report}")
-        return bool(np.all(isinstance(fitted, Result) or fitted.converged) and result.converged.any())
+        return bool(result.converged.any() and (isinstance(fitted, Result) or fitted.converged))
 
 
 def _read(config: Config, path: Path, stated: Model | Formula, scratch: Path) -> Table:
@@ -100,9 +98,8 @@ def _read(config: Config, path: Path, stated: Model | Formula, scratch: Path) ->
 
 
 def _first_lines(error: Exception) -> str:
-    return " ".join(
-        str(error).partition("Possible")[0].replace("CSV Error on Line:", "below the header, in line").split()
-    )[:400]
+    """Without DuckDB's advice, which is about options that the user does not have."""
+    return str(error).partition("Possible")[0].replace("CSV Error on Line:", "below the header, in line")[:400]
 
 
 def _check_names(numbers: dict[str, int], stated: Model | Formula, path: Path) -> None:
@@ -124,11 +121,8 @@ def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> Non
         for other in taken:
             if path.resolve() == other.resolve() or (path.exists() and other.exists() and path.samefile(other)):
                 raise ValueError(f"Writing {path} would overwrite {other}. Name another file.")
-        if (
-            (path.exists() and not path.is_file())
-            or not os.access(path.resolve().parent / ".", os.W_OK)
-            or not path.resolve().parent.is_dir()
-        ):
+        folder = path.resolve().parent
+        if (path.exists() and not path.is_file()) or not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise ValueError(f"Cannot write {path}. Name a file in a folder that exists and can be written to.")
         taken.append(path)
 

@@ -40,9 +40,8 @@ class Source:
             raise ValueError(f"{name!r} could be any of the columns {places} of {self.path}. Rename all but one.")
         if not found:
             known = [*filter(None, self.headings), *others]
-            hint = ' The file is not in UTF-8: name its encoding, as in encoding = "cp1252".' * (
-                "\ufffd" in "".join(known)
-            )
+            undecoded = "\ufffd" in "".join(known)
+            hint = ' The file is not in UTF-8: name its encoding, as in encoding = "cp1252".' * undecoded
             raise ValueError(f"{self.path} has no column {name!r}. {choices(name, known)}{hint}")
         return found[0]
 
@@ -55,9 +54,8 @@ def open_source(database: Any, path: Path, wanted: Collection[str], encoding: st
         return _Parquet(database, path)
     if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
         raise ValueError(f"{path} is a workbook or an archive. Save the table as CSV, TSV or Parquet.")
-    return _Text(
-        database, path, gzip.open if magic[:2] == b"\x1f\x8b" else open, wanted, encoding, scratch / "rows.csv"
-    )
+    opener = gzip.open if magic[:2] == b"\x1f\x8b" else open
+    return _Text(database, path, opener, wanted, encoding, scratch / "rows.csv")
 
 
 class _Parquet(Source):
@@ -105,9 +103,8 @@ class _Text(Source):
             glob.escape(str(copy)), auto_detect=False, header=False, columns=columns, delimiter=self.delimiter,
             quotechar='"', escapechar='"', lineterminator="\\n", null_padding=True, parallel=not quoted,
         )  # fmt: skip
-        table.project(f"* EXCLUDE (c{count}, c{count + 1}), coalesce(c{count}, c{count + 1}) AS overflow").create_view(
-            "cells"
-        )
+        spare = f"c{count}, c{count + 1}"
+        table.project(f"* EXCLUDE ({spare}), coalesce({spare}) AS overflow").create_view("cells")
 
     def locate(self, column: int, cell: str) -> str:
         with self._copy.open(encoding="utf-8", newline="") as file:
@@ -129,12 +126,8 @@ class _Text(Source):
 
 def _rows(lines: list[str], delimiter: str) -> Iterator[list[str]]:
     for line in lines:
-        yield [
-            cell.strip()
-            for cell in next(
-                csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), []
-            )
-        ]
+        reader = csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)
+        yield [cell.strip() for cell in next(reader, [])]
 
 
 def _find_header(top: list[str], wanted: Collection[str], path: Path) -> tuple[str, int, list[str]]:

@@ -77,9 +77,8 @@ def read_groups(
 
     def read(marks: dict[int, str | None]) -> tuple[_Runs, np.ndarray]:
         keys = [f"k{i}" for i in range(len(by))]
-        for query in _arrangements(
-            database, functools.partial(cells.query, database, source, [*by.values()], marks), keys
-        ):
+        of_cells = functools.partial(cells.query, database, source, [*by.values()], marks)
+        for query in _arrangements(database, of_cells, keys):
             runs = _stream(database, query, source, keys, scratch)
             if runs and (order := _order(database, runs.labels, bool(source.delimiter))) is not None:
                 return runs, order

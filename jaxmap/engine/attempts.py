@@ -113,7 +113,7 @@ def plan_attempts(solver: Solver | None, posterior: Posterior, options: Options)
         first, *others = attempts
         second, *others = others if isinstance(first.finish, Polish) else attempts
         narrow = first._replace(dtype=options.dtype, newton_steps=_BRIEF)
-        attempts = [narrow, second._replace(retries=(*_FAILED, Status.NON_FINITE)), *others]
+        attempts = [narrow, second._replace(retries=(*_FAILED, Status.NON_FINITE), rare=False), *others]
     return attempts
 
 
