@@ -16,7 +16,8 @@ from jaxmap.graphs import ELEMENTWISE, equations
 
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 # Our own threads fill the cores, `rewrite` cuts long sums into blocks, and jax 0.10 drops barriers before it fuses.
-# It also makes a kernel of any tiny loop, and aborts if that lies within one of `run_loop`'s.
+# It also makes a kernel of any loop that it finds tiny, which must not happen within one of `run_loop`'s.
+TINY_LOOP_BYTES = 1024
 _PASSES_OFF = ["cpu-parallel-task-assigner", "tree_reduction_rewriter"]
 _PASSES_OFF += ["cse_barrier_expander", "small-while-loop-hoisting"] * (jax.__version_info__ < (0, 11))
 _ONE_CORE = {"xla_disable_hlo_passes": ",".join(_PASSES_OFF), "xla_cpu_enable_concurrency_optimized_scheduler": False}
@@ -53,14 +54,14 @@ def _is_known(name: str, value: Any) -> bool:
     return True
 
 
-def run_loop(loop: Callable[..., list[Any]], inputs: list[Any], carried: int, *, own_options: bool) -> list[Any]:
-    """Run a scan, as one kernel if it holds only operations for which that is safe.
+def run_loop(loop: Callable[..., list[Any]], inputs: list[Any], carried: int, least_bytes: float) -> list[Any]:
+    """Run a scan, as one kernel if it holds only safe operations and its `carried` inputs have `least_bytes`.
 
     jax 0.10 otherwise pays a dispatch for each operation in each iteration. Later releases fuse such loops unasked.
-    Without our `own_options`, a loop that XLA may find tiny, going by the inputs that are `carried`, is left to it.
+    It aborts on such a kernel unless that lies within a loop over tiles, and holds none of XLA's own making.
     """
-    tiny = sum(a.size * a.dtype.itemsize for a in inputs[:carried]) < 1024
-    if not _wanted() or jax.__version_info__ >= (0, 11) or (tiny and not own_options):
+    small = sum(a.size * a.dtype.itemsize for a in inputs[:carried]) < least_bytes
+    if not _wanted() or jax.__version_info__ >= (0, 11) or small:
         return loop(*inputs)
     jitted = jax.jit(loop)
     used = [equation.primitive.name for equation in equations(jitted.trace(*inputs).jaxpr)]

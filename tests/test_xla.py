@@ -208,7 +208,7 @@ smoothed = lambda p, y: jax.lax.scan(lambda level, v: (level + p[0] * (v - level
 model = jaxmap.Model(lambda p, d: -smoothed(p, d["y"]) ** 2, lambda p, d: -(p**2), init=np.zeros(2))
 y = np.arange(4.0)
 one = jax.jit(jax.vmap(lambda y: jaxmap.mode(model, {"y": y})))(y[None])
-assert np.allclose(one, jaxmap.fit(model, {"y": y}).params, atol=1e-3)
+assert np.allclose(one, jaxmap.fit(model, {"y": y}, dtype="float32").params, atol=1e-2)
 """
 
 

@@ -148,8 +148,8 @@ class _Interpreter:
             return carry + rows
 
         given = self._carried(inputs[fixed:], flags[fixed:])
-        tile = self.tile
-        outputs = xla.run_loop(loop, given, carried, own_options=tile.own_options) if tile.on_cpu else loop(*given)
+        shared = self.tile.lanes > 1 and not any(flags)  # which XLA would move out of the loop over tiles
+        outputs = xla.run_loop(loop, given, carried, math.inf if shared else self.tile.one_kernel_bytes)
         return _marked(outputs, flags[fixed:end] + stacked)
 
     def _while(self, equation: Equation, inputs: list[Any]) -> list[Any]:

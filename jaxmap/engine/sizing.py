@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from jaxmap import xla
 from jaxmap.engine.tiles import Tile
 from jaxmap.graphs import equations, is_graph, moving_variables
 from jaxmap.objective.tracing import Traced
@@ -22,15 +23,18 @@ class Sizes:
     capacity: int
     on_cpu: bool
     long_axis: float = math.inf
-    own_options: bool = True
+    own_options: bool = True  # false in a program that the user's `jit` compiles
 
     @property
     def tile(self) -> Tile:
-        return Tile(self.lanes, self.on_cpu, self.long_axis, self.own_options)
+        least = 0 if self.own_options else xla.TINY_LOOP_BYTES
+        return Tile(
+            self.lanes, self.on_cpu, self.long_axis, least if self.on_cpu and self.capacity > self.lanes else math.inf
+        )
 
     @property
     def hessian_tile(self) -> Tile:
-        return Tile(self.hessian_lanes, self.on_cpu, self.long_axis, self.own_options)
+        return replace(self.tile, lanes=self.hessian_lanes)
 
     def at_most(self, lanes: int, capacity: int) -> "Sizes":
         lanes, capacity = max(1, min(lanes, self.lanes)), max(1, min(capacity, self.capacity))

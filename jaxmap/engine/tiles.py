@@ -17,7 +17,7 @@ class Tile:
     lanes: int
     on_cpu: bool
     long_axis: float = math.inf  # an array with so long an axis vectorises along it, and has its lanes first
-    own_options: bool = True  # false in a program that the user's `jit` compiles
+    one_kernel_bytes: float = math.inf  # a scan that carries so many may become one kernel
 
     def is_long(self, shape: Sequence[int]) -> bool:
         return max(shape, default=0) >= self.long_axis

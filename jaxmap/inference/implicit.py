@@ -135,7 +135,7 @@ def _solver(attempts: tuple[Attempt, ...], tolerance: float, max_steps: int | No
 
     def run(posterior: Posterior, shared: Any, own: Any, starts: Array, sizes: Sizes) -> Any:
         count, size = len(starts), posterior.coordinates.size
-        program = Fit(attempts[0].search, attempts[0].finish, False, replace(sizes, own_options=False))
+        program = Fit(attempts[0].search, attempts[0].finish, False, replace(sizes, capacity=count, own_options=False))
         common = attempts[0].common(posterior, shared, options, None)
         search_steps = jnp.array([attempt.search_steps for attempt in attempts], jnp.int32)
 
