@@ -62,7 +62,9 @@ def choose_sizes(functions: Sequence[Traced], size: int, own_elements: int, coun
         return Sizes(1, 1, 16, on_cpu)
     widest = max([size] + [_moving_elements(function) for function in functions])
     stored, sequential = own_elements + 4 * size**2 + 16, not used.isdisjoint({"scan", "while"})
-    long_axis = math.inf if sequential else _LONG_AXIS
+    # A problem's own design matrix is multiplied where it lies, since moving its lanes costs as much as the product.
+    design = "dot_general" in used and own_elements >= 4 * widest
+    long_axis = math.inf if sequential else 32 if design else _LONG_AXIS
     if not on_cpu:
         # Lanes fill the card, within a quarter of its memory. A small batch gets one of a few smaller sizes.
         elements = (device.memory_stats() or {}).get("bytes_limit", 2**33) / 8 / 4
