@@ -216,7 +216,7 @@ def test_a_model_in_python(run):
 def test_the_program_does_not_compile_twice(run, tmp_path):
     run()
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "PYTHONPATH": str(CONFIGS.parent)}
-    environment |= {"JAX_EXPLAIN_CACHE_MISSES": "1"}
+    environment |= {"JAX_EXPLAIN_CACHE_MISSES": "1", "PYTHONHASHSEED": "1"}
     environment.pop("JAX_COMPILATION_CACHE_DIR", None)
 
     def call(*arguments):
@@ -226,6 +226,7 @@ def test_the_program_does_not_compile_twice(run, tmp_path):
 
     assert call("--version").stdout == f"jaxmap {jaxmap.__version__}\n"
     assert "PERSISTENT COMPILATION CACHE MISS" in call("fit", "job.toml").stderr
+    environment["PYTHONHASHSEED"] = "2"
     assert "PERSISTENT COMPILATION CACHE MISS" not in call("fit", "job.toml").stderr
     assert (tmp_path / "jaxmap").stat().st_mode & 0o777 == 0o700
 

@@ -12,10 +12,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmap
 from jaxmap.data.batch import array_batch
+from jaxmap.engine import feed
 from jaxmap.engine.job import Job
 from jaxmap.engine.kernels import Kernel
 from jaxmap.engine.lanes import run_lanes
 from jaxmap.engine.pieces import Piece
+from jaxmap.engine.sizing import choose_sizes
 from jaxmap.engine.tiles import Tile
 from jaxmap.options import Options
 
@@ -94,6 +96,19 @@ def test_every_solver_lowers_for_cuda_with_tf32_off(solver, monkeypatch):
     assert lanes >= 5000
     assert products
     assert all("HIGHEST" in line for line in products)
+
+
+def test_the_program_and_the_copies_for_a_gpu_give_the_same_answers(monkeypatch):
+    def log_likelihood(p, d):
+        level = jax.lax.scan(lambda level, _: (level * p[1], level), p[0], length=len(T))[1]
+        return -50 * (d["y"] - BLUR @ level) ** 2
+
+    model = jaxmap.Model(log_likelihood, init=np.array([1, 0.7]))
+    expected = jaxmap.fit_batch(model, {"y": Y[:600]})
+    monkeypatch.setattr(feed, "choose_sizes", lambda *given: choose_sizes(*given[:-1], Card()))
+    found = jaxmap.fit_batch(model, {"y": Y[:600]})
+    assert found.converged.all()
+    assert_allclose([found.params, found.std_errors], [expected.params, expected.std_errors], rtol=1e-6)
 
 
 @pytest.mark.skipif(jax.default_backend() == "cpu", reason="needs a GPU")

@@ -79,7 +79,7 @@ def run_lanes(
 
     def advance(state: Any, given: Any) -> Any:
         """A finished lane goes on computing, and only what is kept of it stands still."""
-        new, frozen = step(given, state), {"done", *kept}.intersection(state._fields)
+        new, frozen = step(given, state), [name for name in state._fields if name in ("done", *kept)]
         return new._replace(**{name: choose(state.done, getattr(state, name), getattr(new, name)) for name in frozen})
 
     def solve(row: Any) -> Any:
