@@ -11,11 +11,11 @@ from sklearn.mixture import GaussianMixture
 import jaxmap
 from benchmarks.smooth import make, prepare
 from benchmarks.timing import rate, scorer, seconds, show
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import FIRST
 
 
 def solvers(seed):
-    for name in WORKLOADS:
+    for name in sorted(FIRST, key=lambda name: name != "spot"):
         work, chosen = make(name, seed), {"jax_scipy_bfgs": "jax_scipy_bfgs"}
         if name == "spot":
             chosen |= {name: name for name in ("auto", "newton", "bfgs", "lbfgs", "cg", "anneal")}

@@ -69,7 +69,7 @@ def choose_sizes(functions: Sequence[Traced], size: int, own_elements: int, coun
         # Lanes fill the card, within a quarter of its memory. A small batch gets one of a few smaller sizes.
         elements = (device.memory_stats() or {}).get("bytes_limit", 2**33) / 8 / 4
         most = 8 ** math.ceil(math.log2(max(count / 4, min(count, 2**15), 512)) / 3)
-        capacity = _power_of_two(min(2**25, elements / 64) / stored, 1, min(most, 2**18))
+        capacity = _power_of_two(min(2**25, elements / 64) / (own_elements + size**2 + 16), 1, min(most, 2**18))
         lanes = _power_of_two(
             elements / (32 * widest * (1 + size)),
             1,
