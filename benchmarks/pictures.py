@@ -30,7 +30,7 @@ def speed():
     axes.bar_label(
         axes.barh([name for name, _ in rows], [float(ratio) for _, ratio in rows], color="#2a6fb0"), padding=3
     )
-    axes.axvline(1, color="#333333", linewidth=1)
+    axes.axvline(1, color="#cccccc", linewidth=1, zorder=0)
     axes.set(xlabel="jaxmap's speed on two cores, as a multiple of the fastest tuned peer's", xmargin=0.07)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

@@ -67,7 +67,7 @@ class Kernel:
             )
 
     def _compiled(self, program: Any, common: Any) -> "_Slot":
-        place = jax.sharding.SingleDeviceSharding(self.device)
+        place = jax.sharding.make_single_device_sharding(self.device)
         arguments = jax.tree.map(lambda a: _describe(a, place), (common, self.shapes(program.sizes), np.int32(0)))
         leaves, tree = jax.tree.flatten(arguments)
         with _lookup:

@@ -39,7 +39,9 @@ def filled(arrays: list[np.ndarray], shapes: list[Any], lanes: int, *, aligned: 
 
 def to_device(arrays: Any, device: Any) -> Any:
     """It waits for the copy, so that the device never waits for it with other threads' chunks ready."""
-    return jax.block_until_ready(jax.device_put(_pinned(arrays, device), jax.sharding.SingleDeviceSharding(device)))
+    return jax.block_until_ready(
+        jax.device_put(_pinned(arrays, device), jax.sharding.make_single_device_sharding(device))
+    )
 
 
 def to_host(arrays: Any, device: Any) -> Any:
@@ -48,4 +50,4 @@ def to_host(arrays: Any, device: Any) -> Any:
 
 def _pinned(arrays: Any, device: Any) -> Any:
     """A GPU copies ten times faster into the pool of page-locked memory than into a new NumPy array."""
-    return jax.device_put(arrays, jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host"))
+    return jax.device_put(arrays, jax.sharding.make_single_device_sharding(device, memory_kind="pinned_host"))
