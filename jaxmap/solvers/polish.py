@@ -1,6 +1,6 @@
 """Full Newton steps and the verdict, for a point that a search has left near a mode.
 
-Without a trust region or a diagnosis, this compiles in half the time of `Newton`. It either verifies the mode or
+Without a trust region or a diagnosis, this compiles and steps faster than `Newton`. It either verifies the mode or
 stops with `MAX_STEPS`, and then `Newton` is compiled to take over.
 """
 
