@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmap.engine import lapack
-from jaxmap.graphs import replace_everywhere
+from jaxmap.compiler import lapack
 
 RIGHT = 1e-2  # posterior standard deviations from a local mode
 TOLERANCES = 10.0 ** -np.arange(0.5, 8, 0.5)
@@ -70,7 +69,7 @@ def tuned_rates(solve_one, rows, count, score):
             lambda: jax.lax.map(lambda row: solve_one(*row, tolerance), problems, batch_size=tile)
         )()
         if on_cpu() and jax.__version_info__ < (0, 11):  # where batched LAPACK can hang
-            closed = replace_everywhere(closed, lapack.ROUTINES, lapack.in_small_batches)
+            closed = lapack.in_small_batches(closed)
         return jax.core.eval_jaxpr(closed.jaxpr, closed.consts)[0]
 
     solve = jax.jit(mapped, static_argnums=0)

@@ -11,7 +11,7 @@ from jaxmap.numpyro_models import from_numpyro
 from jaxmap.result import Result
 from jaxmap.status import Status
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Model",
     "Result",

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmap import likelihoods, uncertainty
+from jaxmap.compiler.runtime import precision
 from jaxmap.data.batch import Part, lone_batch
 from jaxmap.engine.evaluation import FLOAT64, Evaluator
 from jaxmap.names import choices, look_up
-from jaxmap.objective.tracing import precision
 from jaxmap.result import Result
 
 _GRID = 200

@@ -14,12 +14,11 @@ from jaxmap.inference.evidence import laplace_evidence
 from jaxmap.model import Model
 from jaxmap.options import Options
 from jaxmap.result import Result
-from jaxmap.solvers.answer import Answer
 
 
 def fit(model: Model, data: Any = None, **options: Any) -> Result:
     """Find the mode of one problem. `data` is a dict of arrays and numbers, which the model's functions receive."""
-    return _result(Job(model, lone_batch(data), Options.parse(options)))
+    return result_of(Job(model, lone_batch(data), Options.parse(options)))
 
 
 def fit_batch(
@@ -42,7 +41,7 @@ def fit_batch(
         batch_ndim: the number of problem axes.
         where: true for the problems to fit. The others are `SKIPPED`.
     """
-    return _result(Job.masked(model, array_batch(data, shared, batch_ndim, where), mask, Options.parse(options)))
+    return result_of(Job.masked(model, array_batch(data, shared, batch_ndim, where), mask, Options.parse(options)))
 
 
 def fit_groups(
@@ -63,15 +62,17 @@ def fit_groups(
         shared: entries that are the same for every group.
         per_group: columns that are constant within a group, and arrive as scalars.
     """
-    return _result(Job(model, grouped_batch(table, by, shared, per_group), Options.parse(options)))
+    return result_of(Job(model, grouped_batch(table, by, shared, per_group), Options.parse(options)))
 
 
-def _result(job: Job) -> Result:
-    return make_result(job, job.run())
-
-
-def make_result(job: Job, flat: Answer) -> Result:
+def result_of(job: Job, *, covariance: bool = True) -> Result:
+    job, flat = job.on_a_sound_route(lambda job: (job, job.run(covariance=covariance)))
     notes = []
+    if job.fault is not None:
+        notes.append(
+            f"The tuned program {job.fault}, so this was fitted by the plain route. "
+            "That is slower, and the answers are not affected."
+        )
     if not job.fitters[0].has_errors:
         flat = flat._replace(std_errors=np.broadcast_to(np.array(np.nan, flat.params.dtype), flat.params.shape))
         reason = 'as errors="none" asks' if job.options.errors == "none" else "since no dense Hessian was formed"
@@ -81,6 +82,6 @@ def make_result(job: Job, flat: Answer) -> Result:
             f"An EM step lowered the posterior for {flat.lowered.sum():,} of the problems, first at index "
             f"{flat.lowered.argmax()}, so e_step or m_step does not match the model. Newton's method took over there."
         )
-        warnings.warn(notes[-1], stacklevel=4)
+        warnings.warn(notes[-1], stacklevel=3)
     batch, evidence = job.batch, functools.partial(laplace_evidence, job, flat)
     return Result(batch.shape, job.layout, flat, job.ends, batch.groups, tuple(notes), batch, evidence, job.model)

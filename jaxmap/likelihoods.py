@@ -15,9 +15,9 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import gammaln
 
-from jaxmap.graphs import bind, replay
+from jaxmap.compiler.graphs import with_argument_of
+from jaxmap.compiler.special import stirling_remainder
 from jaxmap.names import look_up
-from jaxmap.special import stirling_remainder
 
 Information = list[tuple[Array, Array]]
 
@@ -204,19 +204,8 @@ def _with_argument_of(primitive: str, predict: Callable[..., Any], params: Any, 
 
     exp(-800) and expit(40) round to 0 and 1, but their arguments still give the right log probability.
     """
-    closed = jax.make_jaxpr(lambda: jnp.asarray(predict(params, data), float))()
-    seen = []
-
-    def apply(equation: Any, inputs: list[Any]) -> list[Any]:
-        outputs = bind(equation, inputs)
-        if equation.primitive.name == primitive:
-            seen.append((outputs[0], inputs[0]))
-        elif equation.primitive.name == "convert_element_type":
-            seen.extend([(outputs[0], argument) for result, argument in seen if result is inputs[0]])
-        return outputs
-
-    (mean,) = replay(closed.jaxpr, closed.consts, [], apply)
-    return jnp.asarray(mean), next((jnp.asarray(argument) for result, argument in seen if result is mean), None)
+    mean, argument = with_argument_of(primitive, lambda: jnp.asarray(predict(params, data), float))
+    return jnp.asarray(mean), None if argument is None else jnp.asarray(argument)
 
 
 def _edge_log(x: Array) -> Array:

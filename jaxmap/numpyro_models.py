@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array
 
 from jaxmap import constraints, priors
+from jaxmap.compiler.runtime import precision
+from jaxmap.compiler.tracing import trace
 from jaxmap.constraints import Constraint, Shape
 from jaxmap.data.entries import as_columns, as_numbers
 from jaxmap.engine.evaluation import FLOAT64
 from jaxmap.model import Model
-from jaxmap.objective.tracing import precision, trace
 
 Sites = dict[str, dict[str, Any]]
 

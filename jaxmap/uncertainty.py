@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
+from jaxmap.compiler.graphs import primitives
 from jaxmap.data.batch import Batch
 from jaxmap.engine.evaluation import evaluate
-from jaxmap.graphs import primitives
 from jaxmap.objective.coordinates import Layout
 from jaxmap.solvers.answer import Answer
 

@@ -4,7 +4,18 @@ from pathlib import Path
 import jax
 import pytest
 
+from jaxmap.compiler.routes import TuningFault
+
 DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+@pytest.fixture(autouse=True)
+def tuning_faults(monkeypatch):
+    """The plain route would hide a fault of the tuned one, so any fails its test. One that expects some clears them."""
+    faults = []
+    monkeypatch.setattr(TuningFault, "__init__", lambda self, reason: faults.append(reason))
+    yield faults
+    assert not faults
 
 
 @pytest.fixture

@@ -1,7 +1,5 @@
 """The lanes, the threads and the devices."""
 
-import subprocess
-import sys
 from typing import NamedTuple
 
 import jax
@@ -11,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmap
+from jaxmap.compiler.tiles import Tile
 from jaxmap.data.batch import array_batch
 from jaxmap.engine import feed
 from jaxmap.engine.job import Job
@@ -18,7 +17,7 @@ from jaxmap.engine.kernels import Kernel
 from jaxmap.engine.lanes import run_lanes
 from jaxmap.engine.pieces import Piece
 from jaxmap.engine.sizing import choose_sizes
-from jaxmap.engine.tiles import Tile
+from jaxmap.inference import implicit
 from jaxmap.options import Options
 
 
@@ -42,23 +41,6 @@ def test_lanes_give_each_problem_its_own_steps(lanes, count):
     assert_array_equal(jax.jit(run)(needed, count)[:count], needed[:count])
 
 
-GAUSSIAN_PROCESSES = """
-import jax, jax.numpy as jnp, numpy as np, jaxmap
-from jax.scipy import stats
-t = np.linspace(0, 5, 40)
-def log_likelihood(p, d):
-    kernel = jnp.exp(p[0] - jnp.exp(p[1]) * (t[:, None] - t) ** 2) + jnp.exp(p[2]) * jnp.eye(40)
-    return stats.multivariate_normal.logpdf(d["y"], jnp.zeros(40), kernel) - jnp.linalg.solve(kernel, t)[0] / 1e3
-y = np.sin(t) + np.random.default_rng(0).normal(0, 0.3, (600, 40))
-model = jaxmap.Model(log_likelihood, jaxmap.priors.Normal(0, 2), init=np.zeros(3))
-assert jaxmap.fit_batch(model, {"y": y}).converged.all()
-"""
-
-
-def test_batched_linear_algebra_does_not_deadlock():
-    assert subprocess.run([sys.executable, "-c", GAUSSIAN_PROCESSES], timeout=300, check=False).returncode == 0
-
-
 class Card:
     platform = "gpu"
 
@@ -80,8 +62,8 @@ def test_every_solver_lowers_for_cuda_with_tf32_off(solver, monkeypatch):
     class Lowered(Exception):
         pass
 
-    def lower(kernel, common, inputs):
-        with jaxmap.objective.tracing.precision(kernel.dtype):
+    def lower(kernel, common, inputs, check):
+        with jaxmap.compiler.runtime.precision(kernel.dtype):
             shapes = kernel.shapes(kernel.program.sizes)
             traced = jax.jit(lambda *given: kernel.program(*given)).trace(common, shapes, np.int32(1))
             raise Lowered(kernel.program.sizes.lanes, traced.lower(lowering_platforms=("cuda",)).as_text())
@@ -98,6 +80,22 @@ def test_every_solver_lowers_for_cuda_with_tf32_off(solver, monkeypatch):
     assert all("HIGHEST" in line for line in products)
 
 
+@pytest.mark.parametrize(
+    "transform",
+    [lambda f: jax.vmap(jax.jit(f)), lambda f: jax.vmap(jax.grad(f)), lambda f: lambda y: jax.grad(jax.jit(f))(y[0])],
+    ids=["vmap of jit", "vmap of grad", "grad of jit"],
+)
+def test_mode_lowers_for_cuda_with_tf32_off(transform, monkeypatch):
+    monkeypatch.setattr(implicit, "default_devices", lambda: [Card()])
+    x = np.random.default_rng(0).normal(size=(50, 20)).astype("float32")
+    model = jaxmap.Model(lambda b, d: d["y"] * (x @ b) - jnp.logaddexp(0, x @ b), init=np.zeros(20))
+    traced = jax.jit(transform(lambda y: jaxmap.mode(model, {"y": y}).sum())).trace(jnp.ones((64, 50)))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert products
+    assert all("HIGHEST" in line for line in products)
+
+
 def test_the_program_and_the_copies_for_a_gpu_give_the_same_answers(monkeypatch):
     def log_likelihood(p, d):
         level = jax.lax.scan(lambda level, _: (level * p[1], level), p[0], length=len(T))[1]
@@ -108,6 +106,7 @@ def test_the_program_and_the_copies_for_a_gpu_give_the_same_answers(monkeypatch)
     monkeypatch.setattr(feed, "choose_sizes", lambda *given: choose_sizes(*given[:-1], Card()))
     found = jaxmap.fit_batch(model, {"y": Y[:600]})
     assert found.converged.all()
+    assert not found.notes
     assert_allclose([found.params, found.std_errors], [expected.params, expected.std_errors], rtol=1e-6)
 
 

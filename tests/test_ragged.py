@@ -11,7 +11,7 @@ from jax.scipy import stats
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxmap import Model, Status, fit_batch, fit_groups, likelihoods, priors
-from jaxmap.objective.padding import ROW_COUNT, RowsMix, trace_padded
+from jaxmap.compiler.padding import ROW_COUNT, RowsMix, trace_padded
 
 LINE = Model(likelihoods.Normal(lambda b, d: b[0] + b[1] * d["x"]), init=lambda d: jnp.stack([d["y"].mean(), 0]))
 MEAN = Model(lambda mu, d: stats.norm.logpdf(d["y"], mu), init=0.0)
@@ -26,6 +26,9 @@ PADDABLE = {
     "position": lambda p, y, x: jnp.sum(y * jnp.exp(p[0] * jnp.arange(y.shape[0])) * jnp.cumsum(y * p[1])),
     "lookup": lambda p, y, x: jnp.sum(p[(y > 1).astype(int)] * y),
     "scan": lambda p, y, x: sum(map(jnp.sum, lax.scan(lambda c, v: (p[0] * c + v, c * p[1]), p[1], y))),
+    "settled questions": lambda p, y, x: (
+        y.sum() * (p[0] if y.shape[0] not in (0, 1, 9) and x.shape[0] == y.size else 1)
+    ),
     "pairs": lambda p, y, x: jnp.sum(jnp.abs(y[:, None] - y)) * p[0],
 }
 MIXING = {
@@ -38,6 +41,12 @@ MIXING = {
     "roll": lambda p, y, x: jnp.sum(jnp.roll(y, 1) * x[:, 0] * p[0]),
     "branch": lambda p, y, x: y.sum() * (p[0] if y.shape[0] % 2 else p[1]),
     "solve": lambda p, y, x: y @ jnp.linalg.solve(jnp.eye(y.shape[0]) + x @ x.T, y) * p[0],
+    "one length": lambda p, y, x: y.sum() * (p[0] if y.shape[0] == 5 else p[1]),
+    "one shape": lambda p, y, x: y.sum() * (p[0] if x.shape != (5, 2) else p[1]),
+    "a table of lengths": lambda p, y, x: y.sum() * p[0] * {5: 0.9, 6: 0.95}.get(y.size, 1.0),
+    "a length that is false": lambda p, y, x: y.sum() * (p[0] if y.size - 5 else p[1]),
+    "a remainder": lambda p, y, x: y.sum() * p[0] * (y.size % 6 // 4),
+    "the length in a constant": lambda p, y, x: (y.shape[0] * np.array([1.0, 2])) @ p,
     "backward scan": lambda p, y, x: lax.scan(lambda c, v: (p[0] * c + v, c), p[1], y, reverse=True)[0],
 }
 

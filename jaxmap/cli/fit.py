@@ -20,7 +20,7 @@ from jaxmap.cli.tables import Table, connect, read_groups
 from jaxmap.cli.user_models import columns_read, import_model
 from jaxmap.data.entries import as_entries
 from jaxmap.engine.job import Job
-from jaxmap.fitting import make_result
+from jaxmap.fitting import result_of
 from jaxmap.inference.empirical_bayes import EmpiricalBayesResult, learn_from
 from jaxmap.model import Model
 from jaxmap.options import Options
@@ -62,8 +62,7 @@ def fit(arguments: argparse.Namespace) -> bool:
         if learn:
             fitted: Result | EmpiricalBayesResult = learn_from(model, table.batch, None, learn, nodes, parsed)
         else:
-            job = Job(model, table.batch, parsed)
-            fitted = make_result(job, job.run(covariance=bool(arguments.report)))
+            fitted = result_of(Job(model, table.batch, parsed), covariance=bool(arguments.report))
         result = fitted if isinstance(fitted, Result) else fitted.fit
         write_table(result, table.labels, output)
         notes = [f"Read {table.rows:,} rows in {table.batch.count:,} groups from {data.name}."]

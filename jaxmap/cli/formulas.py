@@ -10,12 +10,12 @@ import numpy as np
 
 from jaxmap import constraints, likelihoods, priors
 from jaxmap.cli.expressions import FUNCTIONS, Expression, parse
+from jaxmap.compiler.runtime import precision
 from jaxmap.constraints import Constraint
 from jaxmap.data.entries import as_numbers
 from jaxmap.engine.evaluation import FLOAT64
 from jaxmap.model import Model
 from jaxmap.names import choices
-from jaxmap.objective.tracing import precision
 
 
 def _classes(module: Any, base: type) -> dict[str, Any]:

@@ -5,16 +5,16 @@ Problems are known by their `ids`, which are their places in the flattened batch
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxmap.compiler.padding import ROW_COUNT, with_length
 from jaxmap.data.entries import as_entries, as_flags, require_distinct
 from jaxmap.data.stored import StoredArray
-from jaxmap.objective.padding import ROW_COUNT
 
 Ids = range | np.ndarray
 _WORTH_A_PROGRAM = 300_000  # padded rows that cost less than tracing and, the first time, compiling another part
@@ -106,6 +106,21 @@ class Form:
     shortest: int | None
     count: int | None  # of problems, or `None` for a lone one
     unusable: dict[str, str]
+
+    @property
+    def width(self) -> int:
+        """The number of rows, with any padding."""
+        return self.examples[self.row_names[0]].shape[0]
+
+    def unpadded(self, length: int) -> "Form":
+        """Of those of its problems that have so many real rows."""
+        return replace(self, examples=with_length(self.examples, self.row_names, length), shortest=None)
+
+    def real_rows(self, data: Mapping[str, np.ndarray], index: int) -> dict[str, np.ndarray]:
+        """The entries of one problem of a chunk, without any padding."""
+        length = None if self.shortest is None else data[ROW_COUNT][index]
+        own = {name: values[index] for name, values in data.items() if name != ROW_COUNT}
+        return {name: values[:length] if name in self.row_names else values for name, values in own.items()}
 
 
 @dataclass(frozen=True)

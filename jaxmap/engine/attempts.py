@@ -6,12 +6,12 @@ import numpy as np
 import optax
 
 from jaxmap import solvers
+from jaxmap.compiler.runtime import precision
 from jaxmap.engine.program import Common
 from jaxmap.model import Model
 from jaxmap.names import choices
 from jaxmap.objective.derivatives import DENSE_SIZE
 from jaxmap.objective.posterior import Posterior
-from jaxmap.objective.tracing import precision
 from jaxmap.options import Options
 from jaxmap.solvers import BFGS, EM, GaussNewton, Newton, NewtonCG, Solver
 from jaxmap.solvers.base import DEFAULT_STEPS, MATRIX_SEARCH_SIZE
@@ -127,8 +127,9 @@ def _check(solver: Any, posterior: Posterior) -> None:
         raise ValueError(
             f'{solver} keeps a matrix, and {size:,} parameters are over {DENSE_SIZE:,}. Use "auto" or "lbfgs".'
         )
-    if posterior.numerical and size > MATRIX_SEARCH_SIZE:
+    most = DENSE_SIZE if posterior.orders else MATRIX_SEARCH_SIZE
+    if posterior.numerical and size > most:
         raise ValueError(
-            f"JAX cannot differentiate this model, and numerical derivatives are limited to {MATRIX_SEARCH_SIZE} "
-            f"parameters, not {size:,}. Give the outside code a jax.custom_jvp."
+            f"JAX cannot differentiate this model{' twice' if posterior.orders else ''}, and numerical derivatives are "
+            f"limited to {most:,} parameters, not {size:,}. Give the outside code a jax.custom_jvp written in JAX."
         )

@@ -5,7 +5,6 @@ keeps its compiled programs. Dask moves the parcel itself. Any other executor is
 """
 
 import collections
-import os
 import pickle
 import threading
 import time
@@ -19,16 +18,15 @@ from typing import Any
 
 import cloudpickle
 
+from jaxmap.compiler.runtime import precision, require_own_process
 from jaxmap.engine import identity
 from jaxmap.engine.devices import LocalWorkers, core_count, default_devices
 from jaxmap.engine.evaluation import FLOAT64
 from jaxmap.engine.fitter import Fitter
-from jaxmap.objective.tracing import precision
 
 _unpacking = threading.Lock()
 _unpacked = weakref.WeakValueDictionary[str, LocalWorkers]()
 _recent = collections.deque[LocalWorkers](maxlen=2)  # keeps the last jobs' entries alive
-_callers = set[int]()  # the process that has handed out work; a forked worker inherits it
 
 
 class RemoteWorkers:
@@ -43,7 +41,6 @@ class RemoteWorkers:
         self._here = _unpacked[self._token] = LocalWorkers(fitters, default_devices())
         self._threads, self._counted = getattr(executor, "_max_workers", None) or core_count(), -1.0
         self._parcel: Any = None
-        _callers.add(os.getpid())
 
     def width(self) -> int:
         """Two chunks for each worker's thread, so that one travels while the other is computed."""
@@ -98,11 +95,7 @@ def _pack(fitters: Sequence[Fitter]) -> bytes:
 
 def _perform(task: _Task, parcel: bytes | None) -> Any:
     """On a worker. `None` asks for the parcel."""
-    if _callers and os.getpid() not in _callers:
-        raise RuntimeError(
-            "This worker was forked from a process that had started JAX, and would hang. Make the executor with "
-            'mp_context=multiprocessing.get_context("spawn").'
-        )
+    require_own_process()
     with _unpacking:
         workers = _unpacked.get(task.token)
         if workers is None and parcel is not None:

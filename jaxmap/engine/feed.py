@@ -7,12 +7,14 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from jaxmap.compiler.padding import ROW_COUNT, RowsMix, trace_padded
+from jaxmap.compiler.runtime import precision
+from jaxmap.compiler.snapshots import Snapshot
+from jaxmap.compiler.tracing import Traced, trace
 from jaxmap.data.batch import Batch, Form, Part
 from jaxmap.engine.sizing import Sizes, choose_sizes
 from jaxmap.names import UnknownName, choices
-from jaxmap.objective.padding import ROW_COUNT, RowsMix, trace_padded
 from jaxmap.objective.posterior import Tracer
-from jaxmap.objective.tracing import Traced, precision, trace
 
 Built = TypeVar("Built")
 
@@ -20,20 +22,24 @@ Built = TypeVar("Built")
 class Feed:
     """The entries of a part, in the types in which some traced functions take them."""
 
-    def __init__(self, form: Form, dtype: np.dtype, integers: Collection[str]) -> None:
-        self.form, self.dtype = form, dtype
+    def __init__(self, form: Form, dtype: np.dtype, integers: Collection[str], snapshot: Snapshot) -> None:
+        self.form, self.dtype, self.integers, self._snapshot = form, dtype, integers, snapshot
         self.examples = {
             name: jax.ShapeDtypeStruct(a.shape, _working_type(a.dtype, dtype, name in integers))
             for name, a in form.examples.items()
         }
 
+    def unpadded(self, length: int) -> "Feed":
+        """For those of the part's problems that have so many real rows."""
+        return Feed(self.form.unpadded(length), self.dtype, self.integers, self._snapshot)
+
     def trace(self, function: Callable[[Any, Any], Any], params: Any) -> Traced:
-        form = self.form
+        form, snapshot = self.form, self._snapshot
         try:
             with precision(self.dtype):
                 if form.shortest is None:
-                    return trace(function, params, self.examples)
-                return trace_padded(function, params, self.examples, form.row_names, form.shortest)
+                    return trace(function, params, self.examples, snapshot=snapshot)
+                return trace_padded(function, params, self.examples, form.row_names, form.shortest, snapshot=snapshot)
         except KeyError as error:
             name = error.args[0] if error.args else None
             if name in form.unusable:
@@ -47,8 +53,9 @@ class Feed:
             return {n: np.asarray(a, self.examples[n].dtype) for n, a in self.form.shared.items() if n in reads}
 
     def own(self, reads: Collection[str]) -> dict[str, jax.ShapeDtypeStruct]:
-        examples = self.examples | {ROW_COUNT: jax.ShapeDtypeStruct((), np.int32)}
-        return {name: examples[name] for name in reads if name not in self.form.shared}
+        """A padded part always has its counts of rows, since the check needs them."""
+        counts = {} if self.form.shortest is None else {ROW_COUNT: jax.ShapeDtypeStruct((), np.int32)}
+        return {name: self.examples[name] for name in reads if name not in (*self.form.shared, ROW_COUNT)} | counts
 
     def sizes(self, functions: list[Traced], size: int, device: Any) -> Sizes:
         own = self.own({name for function in functions for name in function.graph.reads})
@@ -63,9 +70,10 @@ def _working_type(stored: np.dtype, dtype: np.dtype, integer: bool) -> np.dtype:
 
 def build(form: Form, dtype: np.dtype, params: Any, make: Callable[[Tracer], Built]) -> tuple[Feed, Built]:
     """Trace with whole numbers as floats, so that they cannot overflow, but for those that must stay integers."""
+    snapshot = Snapshot()
 
     def attempt(integers: Collection[str]) -> tuple[Feed, Built]:
-        feed = Feed(form, dtype, integers)
+        feed = Feed(form, dtype, set(integers), snapshot)
         return feed, make(lambda function: feed.trace(function, params))
 
     integers = {name for name, example in form.examples.items() if example.dtype.kind in "iu"}
@@ -84,8 +92,11 @@ def build(form: Form, dtype: np.dtype, params: Any, make: Callable[[Tracer], Bui
     return built
 
 
-def for_each_part(batch: Batch, make: Callable[[Part], Built]) -> list[tuple[Part, Built | None]]:
-    """`make` of each part, padded where that changes nothing. It is `None` where a part has too few rows for it."""
+def for_each_part(batch: Batch, make: Callable[[Part], Built], *, plain: bool) -> list[tuple[Part, Built | None]]:
+    """`make` of each part, which is `None` where a part has too few rows for it.
+
+    Off the plain route, parts are padded if that changes nothing.
+    """
 
     def each(parts: list[Part]) -> list[tuple[Part, Built | None]]:
         built: list[tuple[Part, Built | None]] = []
@@ -102,6 +113,6 @@ def for_each_part(batch: Batch, make: Callable[[Part], Built]) -> list[tuple[Par
         return built
 
     try:
-        return each(batch.parts(padded=True))
+        return each(batch.parts(padded=not plain))
     except RowsMix:
         return each(batch.parts(padded=False))

@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxmap.compiler.runtime import precision
+from jaxmap.compiler.tracing import tuned
 from jaxmap.data.batch import Form
 from jaxmap.engine.attempts import Attempt, find_solver, plan_attempts
+from jaxmap.engine.check import Checker
 from jaxmap.engine.feed import Feed, build
 from jaxmap.engine.kernels import Kernel
 from jaxmap.engine.program import Fit, Inputs
@@ -18,7 +21,6 @@ from jaxmap.engine.starts import Start, StartReader
 from jaxmap.model import Model
 from jaxmap.objective.posterior import Posterior, trace_posterior
 from jaxmap.objective.support import Support
-from jaxmap.objective.tracing import precision
 from jaxmap.options import Options
 from jaxmap.solvers.answer import Answer
 from jaxmap.status import Status
@@ -40,12 +42,15 @@ class Chunk(NamedTuple):
 class Fitter:
     """A model traced for one part of a batch. Threads may share it, and a pickled one is traced again."""
 
-    def __init__(self, model: Model, support: Support, starts: list[Start], form: Form, options: Options) -> None:
-        self.model, self.support, self.form, self.options = model, support, form, options
+    def __init__(
+        self, model: Model, support: Support, starts: list[Start], form: Form, options: Options, plain: bool
+    ) -> None:
+        self.model, self.support, self.form, self.options, self.plain = model, support, form, options, plain
         self.solver = find_solver(model, options)
         self._lock = threading.RLock()
         self._traced: dict[np.dtype, tuple[Feed, Posterior]] = {}
         self._kernels: dict[Any, Kernel] = {}
+        self._checkers: dict[Any, Checker] = {}
         self._placed: dict[Any, tuple[Posterior, dict[str, Any]]] = {}
         feed, self.posterior = self.traced(options.dtype)
         self.starts = [StartReader(start, support.layout, form) for start in starts]
@@ -54,14 +59,16 @@ class Fitter:
         self.needs = set(feed.own(self.posterior.reads)).union(*(s.evaluator.own for s in self.starts if s.evaluator))
 
     def __reduce__(self) -> Any:
-        return Fitter, (self.model, self.support, [reader.start for reader in self.starts], self.form, self.options)
+        starts = [reader.start for reader in self.starts]
+        return Fitter, (self.model, self.support, starts, self.form, self.options, self.plain)
 
     def traced(self, dtype: np.dtype) -> tuple[Feed, Posterior]:
         with self._lock:
             if dtype not in self._traced:
                 update = getattr(self.solver, "update", None)
                 make = functools.partial(trace_posterior, self.model, self.support, update)
-                self._traced[dtype] = build(self.form, dtype, self.support.layout.example(dtype), make)
+                feed, posterior = build(self.form, dtype, self.support.layout.example(dtype), make)
+                self._traced[dtype] = feed, posterior if self.plain else tuned(posterior)
             return self._traced[dtype]
 
     def sizes(self, dtype: np.dtype, device: Any) -> Sizes:
@@ -74,6 +81,12 @@ class Fitter:
             if (key, dtype, device) not in self._kernels:
                 self._kernels[key, dtype, device] = Kernel(make(self.sizes(dtype, device)), inputs, dtype, device)
             return self._kernels[key, dtype, device]
+
+    def checker(self, dtype: np.dtype, device: Any) -> Checker:
+        with self._lock:
+            if (dtype, device) not in self._checkers:
+                self._checkers[dtype, device] = Checker(self.model, self.support, self.traced(dtype)[0], device)
+            return self._checkers[dtype, device]
 
     def placed(self, chunk: Chunk, dtype: np.dtype, device: Any) -> tuple[Posterior, dict[str, Any]]:
         """The posterior and the shared entries that it reads. They are copied to each device once."""
@@ -133,7 +146,9 @@ class Fitter:
         )
         common = attempt.common(*self.placed(chunk, dtype, device), options, jitter)
         steps = attempt.max_steps(options) - spent * bool(options.max_steps)
-        return kernel(common, Inputs({name: chunk.data[name] for name in own}, points, steps))
+        given = Inputs({name: chunk.data[name] for name in own}, points, steps)
+        check = None if self.plain else functools.partial(self.checker(dtype, device).fit, kernel, common, given)
+        return kernel(common, given, check)
 
 
 def _where(rows: np.ndarray, chosen: Answer, other: Answer) -> Answer:

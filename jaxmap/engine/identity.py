@@ -7,19 +7,24 @@ import jax
 import numpy as np
 import xxhash
 
+import jaxmap
+from jaxmap.compiler.keys import digest
+from jaxmap.compiler.tracing import Traced
 from jaxmap.engine.fitter import Chunk, Fitter
-from jaxmap.objective.tracing import Traced, digest
 
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 
 
 def of_fitter(fitter: Fitter) -> str:
-    """Of the model as traced, the values that it closes over, the shared entries, the starts and the options."""
+    """Of the model as traced, the values that it closes over, the shared entries, the starts, the options, the
+    route and the releases that do the work.
+    """
     options, posterior, solver = fitter.options, fitter.posterior, fitter.solver and fitter.attempts[0].search
     starts = [(s.start.values, s.start.jitter, s.evaluator and s.evaluator.traced) for s in fitter.starts]
     functions = [value for value in jax.tree.leaves((posterior.functions, starts), _is_traced) if _is_traced(value)]
     reads = {name for function in functions for name in function.graph.reads}
     return _hash(
+        (jaxmap.__version__, jax.__version__, fitter.plain),
         [(function.graph.key, function.graph.reads) for function in functions],
         {name: value for name, value in fitter.form.shared.items() if name in reads},
         jax.tree.leaves((posterior, starts)),

@@ -6,10 +6,12 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from jaxmap.compiler.routes import TuningFault, plain_is_asked_for
+from jaxmap.compiler.runtime import precision
 from jaxmap.data.batch import Batch, take
 from jaxmap.data.masks import masked_batches
 from jaxmap.engine.answers import blank_answers
@@ -26,22 +28,23 @@ from jaxmap.engine.threads import run_tasks
 from jaxmap.model import Model
 from jaxmap.objective.coordinates import flatten
 from jaxmap.objective.support import Support
-from jaxmap.objective.tracing import precision
 from jaxmap.options import Options
 from jaxmap.solvers.answer import Answer
 
+Done = TypeVar("Done")
 _PARTS_AT_ONCE = 4
 _PIECE_SECONDS, _PIECE_BYTES = 0.5, 2**23  # for a piece that is written to a file or sent to a worker
 
 
 class Job:
-    """A caller's mistake raises in the constructor."""
+    """A caller's mistake raises in the constructor. After a `fault` of the tuned route, it takes the plain one."""
 
-    def __init__(self, model: Model, batch: Batch, options: Options) -> None:
+    def __init__(self, model: Model, batch: Batch, options: Options, fault: str | None = None) -> None:
         if not isinstance(model, Model):
             raise TypeError(f"model must be a jaxmap.Model, not {type(model).__name__}.")
         find_solver(model, options)
-        self.model, self.batch, self.options = model, batch, options
+        self.model, self.batch, self.options, self.fault = model, batch, options, fault
+        plain = fault is not None or plain_is_asked_for()
         self.layout = find_layout(model.init, batch.whole().form())
         self.support = Support(model, self.layout, given_leaves("fixed", options.fixed, self.layout), options.jacobian)
         if not self.support.coordinates().size:
@@ -49,7 +52,9 @@ class Job:
         starts = [start.split(self.layout) for start in plan_starts(model.init, options, self.support, batch)]
         common, self._own_starts = [start for start, _ in starts], [own for _, own in starts]
         built = for_each_part(
-            batch, lambda part: Fitter(model, self.support, common, part.form(), options.of_one_problem())
+            batch,
+            lambda part: Fitter(model, self.support, common, part.form(), options.of_one_problem(), plain),
+            plain=plain,
         )
         self.parts, self.fitters = [part for part, fitter in built if fitter], [fitter for _, fitter in built if fitter]
         self._devices = options.devices or default_devices()
@@ -77,6 +82,14 @@ class Job:
             f"then fails: {cause}\nPass each array that has a value per observation in data or shared, with the "
             "observations first, and do not close over it or fix its length."
         ) from cause
+
+    def on_a_sound_route(self, work: Callable[["Job"], Done]) -> Done:
+        """`work` of this job or, if one of its tuned programs proves faulty, all over again by the plain route."""
+        try:
+            return work(self)
+        except TuningFault as error:
+            fault = str(error)
+        return work(Job(self.model, self.batch, self.options, fault))
 
     def run(self, *, covariance: bool = True) -> Answer:
         """The answers of all the problems, in the order of their ids."""

@@ -1,44 +1,70 @@
 """Compiling a program once, and calling it on host arrays of any length."""
 
 import functools
+import textwrap
 import threading
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxmap import xla
-from jaxmap.engine.callbacks import CALLBACKS, in_words
-from jaxmap.engine.lapack import ROUTINES, in_small_batches
+from jaxmap.compiler import xla
+from jaxmap.compiler.routes import TuningFault
+from jaxmap.compiler.runtime import precision
 from jaxmap.engine.sizing import Sizes
 from jaxmap.engine.transfers import filled, to_device, to_host
-from jaxmap.graphs import primitives, replace_everywhere, replay
-from jaxmap.objective.tracing import precision
 
+# Given a call's outputs and witness, it raises `TuningFault` or says whether it could judge them.
+Check = Callable[[Any, Any], bool]
+_BRIEF_ELEMENTS = 10_000  # a lone problem with fewer is over long before it has compiled
+_CAUSE_WIDTH = 160  # characters
 _lookup = threading.Lock()
 
 
 class Kernel:
     """`program(common, inputs, count)` on one device. It compiles on first use, and threads may share it.
 
-    `inputs` gives the shape and type of one problem's arrays.
+    `inputs` gives the shape and type of one problem's arrays. The program returns its outputs and a witness, which
+    is read only to check it. Both have a row for each problem.
     """
 
     def __init__(self, program: Any, inputs: Any, dtype: np.dtype, device: Any) -> None:
         self.program, self.inputs, self.dtype, self.device = program, inputs, dtype, device
         self._slots = weakref.WeakValueDictionary[Sizes, _Slot]()  # weak, so that the cache can drop them
 
-    def __call__(self, common: Any, inputs: Any) -> Any:
+    def __call__(self, common: Any, inputs: Any, check: Check | None) -> Any:
+        """The outputs. None leave a program before `check` has had its chance to judge it."""
+        slot, (outputs, witness) = self._call(common, inputs, witnessed=lambda slot: bool(check) and not slot.checked)
+        if check and not slot.checked:
+            with slot.checking:
+                if not slot.checked and slot.fault is None:
+                    try:
+                        slot.checked = check(outputs, witness)
+                    except TuningFault as fault:
+                        slot.fault = str(fault)
+            slot.require_sound()
+        return outputs
+
+    def witnessed(self, common: Any, inputs: Any) -> tuple[Any, Any]:
+        """The outputs and the witness, for a check that needs more of them."""
+        return self._call(common, inputs, witnessed=lambda _: True)[1]
+
+    def _call(self, common: Any, inputs: Any, witnessed: Callable[["_Slot"], bool]) -> tuple["_Slot", Any]:
         """If the device runs out of memory, this call and all later ones go on with half the lanes."""
         while True:
             program = self.program
             try:
-                return self._run_all(program, common, jax.tree.leaves(inputs))
+                with precision(self.dtype), jax.default_device(self.device):
+                    slot = self._slots[program.sizes] = self._slots.get(program.sizes) or self._compiled(
+                        program, common
+                    )
+                    slot.require_sound()
+                    return slot, self._run_all(slot.executable, program.sizes, common, inputs, witnessed(slot))
             except jax.errors.JaxRuntimeError as error:
-                if "RESOURCE_EXHAUSTED" not in str(error):
+                if not _is_out_of_memory(error):
                     raise
                 if program.sizes.capacity == 1:
                     raise MemoryError(f"A single problem does not fit in the memory of {self.device}.") from error
@@ -47,24 +73,20 @@ class Kernel:
     def shapes(self, sizes: Sizes) -> Any:
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct((sizes.capacity, *a.shape), a.dtype), self.inputs)
 
-    def _run_all(self, program: Any, common: Any, leaves: list[np.ndarray]) -> Any:
-        sizes = program.sizes
-        with precision(self.dtype), jax.default_device(self.device):
-            slot = self._slots[sizes] = self._slots.get(sizes) or self._compiled(program, common)
-            pieces = [
-                self._run(slot.executable, sizes, common, [a[i : i + sizes.capacity] for a in leaves])
-                for i in range(0, len(leaves[0]), sizes.capacity)
-            ]
-        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *pieces) if len(pieces) > 1 else pieces[0]
+    def _run_all(self, executable: Any, sizes: Sizes, common: Any, inputs: Any, witnessed: bool) -> Any:
+        leaves, (shapes, tree) = jax.tree.leaves(inputs), jax.tree.flatten(self.shapes(sizes))
 
-    def _run(self, executable: Any, sizes: Sizes, common: Any, leaves: list[np.ndarray]) -> Any:
-        count, (shapes, tree) = len(leaves[0]), jax.tree.flatten(self.shapes(sizes))
-        with filled(leaves, shapes, sizes.lanes, aligned=sizes.on_cpu) as buffers:
-            given = buffers if sizes.on_cpu else to_device(buffers, self.device)
-            outputs = executable(common, jax.tree.unflatten(tree, given), np.int32(count))
-            return jax.tree.map(
-                lambda a: np.asarray(a)[:count], outputs if sizes.on_cpu else to_host(outputs, self.device)
-            )
+        def run(rows: list[np.ndarray]) -> Any:
+            count = len(rows[0])
+            with filled(rows, shapes, sizes.lanes, aligned=sizes.on_cpu) as buffers:
+                given = buffers if sizes.on_cpu else to_device(buffers, self.device)
+                outputs, witness = executable(common, jax.tree.unflatten(tree, given), np.int32(count))
+                wanted = outputs, witness if witnessed else None
+                wanted = wanted if sizes.on_cpu else to_host(wanted, self.device)
+                return jax.tree.map(lambda a: np.asarray(a)[:count], wanted)
+
+        pieces = [run([a[i : i + sizes.capacity] for a in leaves]) for i in range(0, len(leaves[0]), sizes.capacity)]
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *pieces) if len(pieces) > 1 else pieces[0]
 
     def _compiled(self, program: Any, common: Any) -> "_Slot":
         place = jax.sharding.make_single_device_sharding(self.device)
@@ -72,31 +94,35 @@ class Kernel:
         leaves, tree = jax.tree.flatten(arguments)
         with _lookup:
             slot = _slot(program, tree, tuple(leaves), self.dtype)
-        with slot.lock:
-            if slot.executable is None:
-                slot.executable = _compile(program, arguments, self.device.platform)
+        with slot.compiling:
+            if slot.executable is None and slot.fault is None:
+                plain = program.sizes.plain
+                brief = program.sizes.capacity == 1 and sum(a.size for a in leaves) < _BRIEF_ELEMENTS
+                try:
+                    slot.executable = xla.compiled(program, arguments, self.device.platform, plain=plain, brief=brief)
+                except Exception as error:  # if the model is to blame, the plain route raises it again
+                    if plain or _is_out_of_memory(error):
+                        raise
+                    slot.fault = f"could not be compiled ({textwrap.shorten(repr(error), _CAUSE_WIDTH)})"
         return slot
 
 
-def _compile(program: Any, arguments: Any, platform: str) -> Any:
-    traced = jax.jit(lambda *given: program(*given)).trace(*arguments)
-    closed = replace_everywhere(traced.jaxpr, CALLBACKS, in_words)
-    closed = replace_everywhere(closed, ROUTINES, in_small_batches) if platform == "cpu" else closed
-    if closed is not traced.jaxpr:
-        tree = jax.tree.structure(traced.out_info)
-
-        def mended(*given: Any) -> Any:
-            return jax.tree.unflatten(tree, replay(closed.jaxpr, closed.consts, jax.tree.leaves(given)))
-
-        traced = jax.jit(mended).trace(*arguments)
-    brief = program.sizes.capacity == 1 and sum(a.size for a in jax.tree.leaves(arguments)) < 10_000
-    return traced.lower().compile(xla.compiler_options(platform, primitives(closed), brief=brief))
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
 
 
 class _Slot:
+    """A compiled program, and what is known of it. A fault is remembered, so that it is found only once."""
+
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.compiling, self.checking = threading.Lock(), threading.Lock()
         self.executable: Any = None
+        self.checked = False
+        self.fault: str | None = None
+
+    def require_sound(self) -> None:
+        if self.fault is not None:
+            raise TuningFault(self.fault)
 
 
 # A program holds up to a thousand memory maps or so, and Linux kills a process that has 65,530.

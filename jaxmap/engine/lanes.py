@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap.engine.lanewise import Lanewise
-from jaxmap.engine.tiles import Tile
+from jaxmap.compiler.lanewise import Lanewise
+from jaxmap.compiler.tiles import Tile
 from jaxmap.solvers.linalg import choose
 
 

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmap.compiler.tracing import Traced
 from jaxmap.engine.lanes import map_tiles, one_by_one, run_lanes
 from jaxmap.engine.sizing import Sizes
 from jaxmap.objective.posterior import Posterior
 from jaxmap.objective.problem import Problem
-from jaxmap.objective.tracing import Traced
+from jaxmap.objective.witness import Witness
 from jaxmap.solvers import Newton, Solver
-from jaxmap.solvers.answer import Answer, Ending, make_answer
+from jaxmap.solvers.answer import KEPT, Answer, Ending, make_answer
 from jaxmap.solvers.base import Goal
 from jaxmap.solvers.polish import Polish
 
@@ -45,9 +46,11 @@ class Fit:
     errors: bool
     sizes: Sizes
 
-    def __call__(self, common: Common, inputs: Inputs, count: Array) -> Answer:
-        def whole(inputs: Inputs, count: Any) -> Answer:
-            return self.answers(common, inputs, self.endings(common, inputs, count), count)
+    def __call__(self, common: Common, inputs: Inputs, count: Array) -> tuple[Answer, Witness]:
+        def whole(inputs: Inputs, count: Any) -> tuple[Answer, Witness]:
+            endings = self.endings(common, inputs, count)
+            answers = self.answers(common, inputs, endings, count)
+            return answers, witness_of(endings, answers)
 
         # With one lane, each problem goes through every stage while its data are in cache.
         return whole(inputs, count) if self.sizes.lanes > 1 else one_by_one(lambda one: whole(one, 1), inputs, count)
@@ -97,8 +100,12 @@ class Fit:
             return self.finish.step(self.problem(common, given), state, Goal(common.tolerance, given.max_steps))
 
         found = self.searched(common, inputs, count)
-        kept = run_lanes(begin, step, Ending._fields[:5], inputs, found, count, self.sizes.hessian_tile)
+        kept = run_lanes(begin, step, KEPT, inputs, found, count, self.sizes.hessian_tile)
         return Ending(**kept, lowered=found and found["lowered"])
+
+
+def witness_of(endings: Ending, answers: Answer) -> Witness:
+    return Witness(endings.x, answers.objective, endings.previous, endings.gradient, endings.whitener)
 
 
 def _first_point(problem: Problem, jitter: Array | None) -> Array:
@@ -118,4 +125,4 @@ class Evaluate:
 
     def __call__(self, common: tuple[Traced, dict[str, Any]], inputs: tuple[Any, Any, Array], count: Array) -> Any:
         function, shared = common
-        return map_tiles(lambda row: function(row[0], shared | row[1]), inputs, count, self.sizes.tile)
+        return map_tiles(lambda row: function(row[0], shared | row[1]), inputs, count, self.sizes.tile), None

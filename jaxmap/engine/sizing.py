@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxmap import xla
-from jaxmap.engine.tiles import Tile
-from jaxmap.graphs import equations, is_graph, moving_variables
-from jaxmap.objective.tracing import Traced
+from jaxmap.compiler.analysis import moving_variables
+from jaxmap.compiler.graphs import inner_graphs, primitives
+from jaxmap.compiler.tiles import Tile
+from jaxmap.compiler.tracing import Traced
 
 _LONG_AXIS = 96
 FEWEST_LANES = 32  # LLVM unrolls a shorter loop, and then fails to vectorise it
@@ -23,14 +23,11 @@ class Sizes:
     capacity: int
     on_cpu: bool
     long_axis: float = math.inf
-    own_options: bool = True  # false in a program that the user's `jit` compiles
+    plain: bool = False  # the route by which the lanes are mapped and compiled
 
     @property
     def tile(self) -> Tile:
-        least = 0 if self.own_options else xla.TINY_LOOP_BYTES
-        return Tile(
-            self.lanes, self.on_cpu, self.long_axis, least if self.on_cpu and self.capacity > self.lanes else math.inf
-        )
+        return Tile(self.lanes, self.on_cpu, self.long_axis, self.plain)
 
     @property
     def hessian_tile(self) -> Tile:
@@ -54,10 +51,15 @@ def _power_of_two(target: float, least: int, most: int) -> int:
 
 def choose_sizes(functions: Sequence[Traced], size: int, own_elements: int, count: int | None, device: Any) -> Sizes:
     """`size` counts the parameters and `own_elements` each problem's data. `count` is `None` for a lone problem."""
+    sizes = _sizes(functions, size, own_elements, count, device)
+    return replace(sizes, plain=any(function.graph.plain for function in functions))
+
+
+def _sizes(functions: Sequence[Traced], size: int, own_elements: int, count: int | None, device: Any) -> Sizes:
     on_cpu = device.platform == "cpu"
     if count is None:
         return Sizes(1, 1, 1, on_cpu)
-    used = {equation.primitive.name for function in functions for equation in equations(function.graph.jaxpr)}
+    used = {name for function in functions for name in primitives(function.graph.jaxpr)}
     if "pure_callback" in used:  # outside code runs one problem at a time, so an idle lane would cost a real call
         return Sizes(1, 1, 16, on_cpu)
     widest = max([size] + [_moving_elements(function) for function in functions])
@@ -91,7 +93,7 @@ def _operations(graph: Any) -> int:
     """Roughly how many elements one evaluation computes. A `while` loop is taken to run 100 times."""
     total = 0
     for equation in graph.eqns:
-        inner = sum(_operations(value) for value in equation.params.values() if is_graph(value))
+        inner = sum(map(_operations, inner_graphs(equation)))
         repeats = 100 if equation.primitive.name == "while" else equation.params.get("length", 1)
         total += inner * repeats + sum(getattr(var.aval, "size", 0) for var in equation.outvars)
     return total
@@ -99,5 +101,5 @@ def _operations(graph: Any) -> int:
 
 def _moving_elements(function: Traced) -> int:
     """The size of the largest array that depends on the parameters."""
-    jaxpr = function.graph.jaxpr
-    return max([1] + [var.aval.size for var in moving_variables(jaxpr, len(jaxpr.invars) - len(function.graph.reads))])
+    moving = moving_variables(function.graph.jaxpr, function.graph.parameters)
+    return max([1] + [getattr(var.aval, "size", 0) for var in moving])

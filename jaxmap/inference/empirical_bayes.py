@@ -1,5 +1,6 @@
 """Learning shared entries, such as a prior's scale, by maximising the summed evidence of a batch."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +14,7 @@ from jaxmap.engine.evaluation import FLOAT64
 from jaxmap.engine.fitter import Chunk, Fitter
 from jaxmap.engine.job import Job
 from jaxmap.engine.pieces import Piece
-from jaxmap.fitting import make_result
+from jaxmap.fitting import result_of
 from jaxmap.inference.evidence import evidence_of_chunk
 from jaxmap.inference.hyperparameters import Hyperparameters
 from jaxmap.inference.outer import Expansion
@@ -121,24 +122,29 @@ def learn_from(
     inner = replace(
         parsed, dtype=FLOAT64, jacobian=True, errors="auto", progress=False, tolerance=min(parsed.tolerance, 1e-3)
     )
-    total = _TotalEvidence(Job.masked(model, batch, mask, inner), space, nodes)
+    job = Job.masked(model, batch, mask, inner)
+    # The search moves the margins of its space, so a second one begins with a copy.
+    return job.on_a_sound_route(lambda job: _learn(job, copy.copy(space), nodes, parsed))
 
+
+def _learn(job: Job, space: Hyperparameters, nodes: int | None, parsed: Options) -> EmpiricalBayesResult:
+    total, batch = _TotalEvidence(job, space, nodes), job.batch
     start, stride = space.start, len(batch.ids) // _SAMPLE
     if stride > 2:
         rough, point = space.maximise(lambda x: total.expand(x, stride), start, 0.5, _MOST_STEPS // 8, settle=False)
         start = point if rough.status == Status.CONVERGED and not rough.at_bound.any() else start
     answer, point = space.maximise(total.expand, start, parsed.tolerance, _MOST_STEPS, settle=True)
 
-    left_out, job = total.failures != Status.CONVERGED, total.job
+    left_out = total.failures != Status.CONVERGED
     starts = job.layout.unflatten(total.modes.reshape(*batch.shape, job.layout.size))
-    final = replace(job.batch, shared=job.batch.shared | space.entries(point))
-    job = Job(model, final, parsed if left_out.any() else replace(parsed, init=starts, starts=1))
+    final = replace(batch, shared=batch.shared | space.entries(point))
+    job = Job(job.model, final, parsed if left_out.any() else replace(parsed, init=starts, starts=1), job.fault)
     values, errors, edges = (
         {name: leaf[()] for name, leaf in space.layout.unflatten(flat).items()}
         for flat in (answer.params, answer.std_errors, answer.at_bound)
     )
     status = Status(int(total.failures.max() if left_out.any() else answer.status))
-    fit, evidence = replace(make_result(job, job.run()), hyperparameters=values), float(answer.log_likelihood)
+    fit, evidence = replace(result_of(job), hyperparameters=values), float(answer.log_likelihood)
     return EmpiricalBayesResult(
         values, errors, edges, answer.covariance, space.layout.names, status, evidence, total.nodes,
         left_out.reshape(batch.shape), fit,

@@ -28,6 +28,7 @@ from jaxmap.objective.coordinates import Layout
 from jaxmap.objective.derivatives import DENSE_SIZE
 from jaxmap.objective.posterior import Posterior
 from jaxmap.objective.problem import Problem
+from jaxmap.objective.witness import Witness, unconstrained
 from jaxmap.solvers.answer import Answer
 from jaxmap.solvers.linalg import dot
 from jaxmap.status import Status
@@ -78,9 +79,11 @@ class Evidence:
             mode = problem.unconstrain(problem.first_point())
             root = _root(problem, mode)[0]
             inverse = jnp.sum(root[:, None] * root[..., None], 0) if mode.size <= 16 else root.T @ root
-            mode = mode - dot(inverse, jax.grad(problem.unconstrained_value)(mode))
+            height, gradient = jax.value_and_grad(problem.unconstrained_value)(mode)
+            witness = Witness(mode, height, mode, gradient, root.T)
+            mode = mode - dot(inverse, gradient)
             if not self.learned:
-                return log_evidence(problem, mode, inverse, self.nodes, 0)
+                return log_evidence(problem, mode, inverse, self.nodes, 0), witness
 
             def first_order(values: Array) -> tuple[Array, tuple[Array, Array]]:
                 value, slope = jax.value_and_grad(lambda v: log_evidence(problem_at(v), mode, inverse, self.nodes, 2))(
@@ -90,7 +93,7 @@ class Evidence:
 
             second: Any = jax.jacfwd if problem.derivatives.forward else jax.jacrev
             hessian, (value, slope) = second(first_order, has_aux=True)(values)
-            return value, slope, hessian
+            return (value, slope, hessian), witness
 
         return map_tiles(lambda row: one(*row), inputs, count, self.sizes.tile)
 
@@ -112,19 +115,30 @@ def evidence_of_chunk(
     inputs = own, jax.ShapeDtypeStruct(modes.shape[1:], FLOAT64)
     kernel = fitter.kernel((nodes, learned), program, inputs, FLOAT64, device)
     values = np.hstack([np.zeros(0), *(chunk.shared[name].ravel() for name in (learned.shapes if learned else ()))])
-    return kernel((*fitter.placed(chunk, FLOAT64, device), values), ({name: chunk.data[name] for name in own}, modes))
+    placed, shared = fitter.placed(chunk, FLOAT64, device)
+    data = {name: chunk.data[name] for name in own}
+
+    def check(_: Any, witness: Witness) -> bool:
+        checker, at_a_mode = fitter.checker(FLOAT64, device), np.isfinite(witness.root).all((1, 2))
+        rows, _ = checker.sample(data, at_a_mode, at_a_mode)
+        return checker.compare(unconstrained, shared, data, modes, witness, rows)
+
+    return kernel((placed, shared, values), (data, modes), None if fitter.plain else check)
 
 
 def laplace_evidence(job: Job, flat: Answer) -> np.ndarray:
     """For `Result.log_evidence`. A constrained model is first refitted in unconstrained space, from its modes."""
     # The evidence may be asked for after the job's executor has closed and its checkpoint has gone.
     options = replace(job.options, executor=None, checkpoint=None, progress=False)
-    if job.support.coordinates().bounded and not options.jacobian:
+    refit = job.support.coordinates().bounded and not options.jacobian
+    if refit:
         starts = job.layout.unflatten(flat.params.reshape(*job.batch.shape, job.layout.size))
-        job = Job(job.model, job.batch, replace(options, jacobian=True, solver="auto", init=starts, starts=1))
-        flat = job.run(covariance=False)
-    else:
-        job = Job(job.model, job.batch, options)
+        options = replace(options, jacobian=True, solver="auto", init=starts, starts=1)
+    job = Job(job.model, job.batch, options, job.fault)
+    return job.on_a_sound_route(lambda job: _at_modes(job, job.run(covariance=False) if refit else flat))
+
+
+def _at_modes(job: Job, flat: Answer) -> np.ndarray:
     evidence = np.full(job.batch.count, np.nan)
 
     def fill(piece: Piece) -> None:

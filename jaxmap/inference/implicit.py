@@ -14,18 +14,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxmap.compiler.routes import plain_is_asked_for
+from jaxmap.compiler.runtime import require_own_process
+from jaxmap.compiler.snapshots import Snapshot
+from jaxmap.compiler.tracing import trace
 from jaxmap.engine.attempts import Attempt, find_solver, plan_attempts
 from jaxmap.engine.devices import default_devices
-from jaxmap.engine.program import Fit, Inputs
-from jaxmap.engine.sizing import Sizes, choose_sizes
 from jaxmap.engine.starts import given_leaves
+from jaxmap.inference.embedded import in_program_solver
 from jaxmap.model import Model
 from jaxmap.names import named_leaves
 from jaxmap.objective.coordinates import Layout, flatten
 from jaxmap.objective.posterior import Posterior, trace_posterior
 from jaxmap.objective.problem import Problem
 from jaxmap.objective.support import Support
-from jaxmap.objective.tracing import trace
 from jaxmap.options import Options
 from jaxmap.solvers import Newton
 from jaxmap.solvers.active_set import on_edge
@@ -43,6 +45,7 @@ def mode(model: Model, data: Any, *, return_status: bool = False, **options: Any
     It can be differentiated with respect to any entry of `data`, values in `fixed`, and what the model closes over.
     A failed fit gives NaN, and so do its derivatives. `return_status` adds its `Status` code.
     """
+    require_own_process()
     dtype = np.dtype(jnp.result_type(float))
     parsed = Options.parse({"dtype": dtype} | options)
     for name in options.keys() - _HONOURED:
@@ -54,12 +57,14 @@ def mode(model: Model, data: Any, *, return_status: bool = False, **options: Any
         data = {name: _widened(jnp.asarray(value)) for name, value in data.items()}
         layout, fixed, start = _start(model, data, parsed)
         support, solver = Support(model, layout, fixed, parsed.jacobian), find_solver(model, parsed)
-        tracer = functools.partial(trace, params=layout.example(dtype), data=data)
+        tracer = functools.partial(trace, params=layout.example(dtype), data=data, snapshot=Snapshot())
         posterior = trace_posterior(model, support, getattr(solver, "update", None), tracer)
         if posterior.numerical:
-            raise ValueError("mode needs a model that JAX can differentiate. Give the outside code a jax.custom_jvp.")
+            raise ValueError(
+                "mode needs a model that JAX can differentiate twice. Give it a jax.custom_jvp written in JAX."
+            )
         attempts = _in_one_program(plan_attempts(solver, posterior, replace(parsed, dtype=np.dtype(float))), dtype)
-        settings = attempts, parsed.tolerance, parsed.max_steps, parsed.seed
+        settings = attempts, parsed.tolerance, parsed.max_steps, parsed.seed, plain_is_asked_for()
         params, status = _mode(posterior, {name: data[name] for name in posterior.reads}, start, settings)
     return (params, status) if return_status else params
 
@@ -94,7 +99,8 @@ def _start(model: Model, data: dict[str, Any], options: Options) -> tuple[Layout
 
 @functools.partial(jax.jit, static_argnums=3)
 def _mode(posterior: Posterior, data: dict[str, Any], start: Array, settings: Any) -> tuple[Any, Array]:
-    (found, whitener), status = _solver(*settings)(*lax.stop_gradient((posterior, data, start)))
+    solve = in_program_solver(*settings, default_devices()[0])
+    (found, whitener), status = solve(*lax.stop_gradient((posterior, data, start)))
     problem = Problem(posterior, data, start)
     limits, held = problem.limits, on_edge(problem, found) | problem.coordinates.redundant(found)
 
@@ -127,64 +133,3 @@ def _linear_solver(problem: Problem, whitener: Any, held: Array) -> Callable[[Ca
         tolerance, start = float(jnp.finfo(problem.start.dtype).eps) ** 0.6, None if whitener is None else rough
         return lambda times, target: jax.scipy.sparse.linalg.cg(times, target, tol=tolerance, M=start)[0]
     return lambda times, target: lax.custom_linear_solve(times, target, refined, symmetric=True)
-
-
-def _solver(attempts: tuple[Attempt, ...], tolerance: float, max_steps: int | None, seed: int) -> Any:
-    """A function of one problem that gives its point and whitener, and its status. Under `vmap` it runs in lanes."""
-    options, device = Options(tolerance=tolerance, max_steps=max_steps, seed=seed), default_devices()[0]
-
-    def run(posterior: Posterior, shared: Any, own: Any, starts: Array, sizes: Sizes) -> Any:
-        count, size = len(starts), posterior.coordinates.size
-        program = Fit(attempts[0].search, attempts[0].finish, False, replace(sizes, capacity=count, own_options=False))
-        common = attempts[0].common(posterior, shared, options, None)
-        search_steps = jnp.array([attempt.search_steps for attempt in attempts], jnp.int32)
-
-        def attempt(carry: Any) -> Any:
-            index, points, status, spent, failing = carry
-            ids, todo = jnp.nonzero(failing, size=count - count % -sizes.lanes)[0], failing.sum(dtype=jnp.int32)
-            left = jnp.array([a.max_steps(options) for a in attempts], jnp.int32)[index] - spent * bool(max_steps)
-            inputs = jax.tree.map(lambda a: a[ids], Inputs(own, starts, left))
-            given = common._replace(search_steps=search_steps[index])
-            endings = program.endings(given, inputs, todo)
-            answers = program.answers(given, inputs, endings, todo)
-            ids = jnp.where(jnp.arange(len(ids)) < todo, ids, count)
-            found = (endings.x, endings.whitener), answers.status
-            points, status = jax.tree.map(lambda old, new: old.at[ids].set(new, mode="drop"), (points, status), found)
-            spent = spent.at[ids].add(answers.steps, mode="drop")
-            failing = (status != Status.CONVERGED) & (status != Status.NON_FINITE) & (spent < (max_steps or np.inf))
-            return index + 1, points, status, spent, failing
-
-        whiteners = jnp.zeros((count, size, size), starts.dtype) if program.finish.dense else None
-        blank = (
-            (jnp.zeros((count, size), starts.dtype), whiteners),
-            jnp.zeros(count, jnp.int8),
-            jnp.zeros(count, jnp.int32),
-        )
-        carry = lax.while_loop(
-            lambda c: (c[0] < len(attempts)) & c[-1].any(), attempt, (0, *blank, jnp.ones(count, bool))
-        )
-        return carry[1], carry[2]
-
-    def solve_one(posterior: Posterior, data: dict[str, Any], start: Array) -> Any:
-        found = run(posterior, data, {}, start[None], choose_sizes([], start.size, 0, None, device))
-        return jax.tree.map(lambda a: a[0], found)
-
-    def solve_batch(count: int, batched: Any, posterior: Posterior, data: dict[str, Any], start: Array) -> Any:
-        if any(jax.tree.leaves(batched[0])):  # the model closes over a mapped value
-            axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
-            return _all_batched(jax.vmap(solve_one, axes)(posterior, data, start))
-        own = {name: value for name, value in data.items() if batched[1][name]}
-        starts = jnp.broadcast_to(start, (count, start.shape[-1]))
-        sizes = choose_sizes(
-            posterior.functions, start.shape[-1], sum(a.size for a in own.values()) // count, count, device
-        )
-        sizes = sizes.at_most(2 ** (count - 1).bit_length(), sizes.capacity)
-        return _all_batched(run(posterior, {n: data[n] for n in data.keys() - own.keys()}, own, starts, sizes))
-
-    solve = jax.custom_batching.custom_vmap(solve_one)
-    solve.def_vmap(solve_batch)
-    return solve
-
-
-def _all_batched(outputs: Any) -> tuple[Any, Any]:
-    return outputs, jax.tree.map(lambda _: True, outputs)

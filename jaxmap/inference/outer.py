@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxmap.compiler.runtime import precision
+from jaxmap.compiler.tracing import trace
 from jaxmap.engine.evaluation import FLOAT64
 from jaxmap.model import Model
 from jaxmap.objective.coordinates import Layout, flatten
 from jaxmap.objective.posterior import Posterior, trace_posterior
 from jaxmap.objective.problem import Problem
 from jaxmap.objective.support import Support
-from jaxmap.objective.tracing import precision, trace
 from jaxmap.solvers import Newton
 from jaxmap.solvers.answer import Answer, Ending, make_answer
 from jaxmap.solvers.base import Goal
@@ -52,7 +53,7 @@ def _begin(posterior: Posterior, bounds: dict[str, Any], here: Expansion) -> tup
 def _step(posterior: Posterior, bounds: Any, here: Expansion, there: Expansion, state: Any, goal: Goal) -> Any:
     problem = _problem(posterior, bounds, here)
     state, probe = Newton().step_between(problem, _problem(posterior, bounds, there), state, goal)
-    answer = make_answer(problem, Ending(*state[:5]), errors=True, by_qr=False)
+    answer = make_answer(problem, Ending.of(state), errors=True, by_qr=False)
     return state, flatten(problem.params(state.x)), flatten(problem.params(probe)), answer
 
 

@@ -1,4 +1,4 @@
-"""Numerical derivatives, for a model that JAX cannot differentiate.
+"""Numerical derivatives, for a model that JAX cannot differentiate, or not twice.
 
 Each coordinate has its own step, found from the objective so that it suits the units. Stencils are of fourth order,
 and shift to stay inside the bounds.
@@ -19,8 +19,11 @@ _FIRST, _SECOND = np.array([1, -8, 0, 8, -1]) / 12, np.array([-1, 16, -30, 16, -
 _THIRD = np.array([-1, 2, 0, -2, 1]) / 2
 
 
-def differenced(function: Function, objective: Function, lower: Array, upper: Array) -> Function:
-    """`function`, with two orders of derivative that JAX can use. `objective` is a log density, and sets the steps."""
+def differenced(function: Function, objective: Function, lower: Array, upper: Array, *, has_gradient: bool) -> Function:
+    """`function`, with two orders of derivative that JAX can use. `objective` is a log density, and sets the steps.
+
+    If the function `has_gradient`, that is used as it is, and the Hessian is its differences.
+    """
 
     def around(f: Function, x: Array, steps: Array) -> tuple[Array, Array]:
         """Five values along each coordinate, on the last axis, and the shift of their middle from x."""
@@ -50,15 +53,19 @@ def differenced(function: Function, objective: Function, lower: Array, upper: Ar
         steps = lax.while_loop(lambda carry: ~carry[3] & (carry[2] < 50), refine, (first, longest, 0, False))[0]
         return (x + steps) - x
 
-    def axial(x: Array, steps: Array) -> tuple[Array, Array, Array]:
-        values, shifts = around(function, x, steps)
+    def axial(f: Function, x: Array, steps: Array) -> tuple[Array, Array, Array]:
+        """The first and second derivatives along each coordinate, and the shifts of their stencils."""
+        values, shifts = around(f, x, steps)
         first, second, third = (values @ weights.astype(x.dtype) for weights in (_FIRST, _SECOND, _THIRD))
         back = -shifts / steps
         return (first + back * (second + back * third / 2)) / steps, (second + back * third) / steps**2, shifts
 
     def hessian(x: Array) -> Array:
         steps = choose_steps(x)
-        _, diagonal, shifts = axial(x, steps)
+        if has_gradient:
+            matrix = axial(jax.grad(function), x, steps)[0]
+            return (matrix + matrix.T) / 2
+        _, diagonal, shifts = axial(function, x, steps)
         rows, columns = np.triu_indices(x.size, 1)
         corners = np.array([[1, 1], [-1, -1], [1, -1], [-1, 1]])
         corners, weights = np.concatenate([corners, 2 * corners]), np.array([16, 16, -16, -16, -1, -1, 1, 1]) / 48
@@ -74,7 +81,7 @@ def differenced(function: Function, objective: Function, lower: Array, upper: Ar
 
     @jax.custom_jvp
     def slopes(x: Array) -> Array:
-        return axial(x, choose_steps(x))[0]
+        return jax.grad(function)(x) if has_gradient else axial(function, x, choose_steps(x))[0]
 
     value = jax.custom_jvp(lambda x: function(x))
     value.defjvp(lambda x, dx: (value(x[0]), slopes(x[0]) @ dx[0]))

@@ -1,5 +1,6 @@
 """A model, traced for data of given shapes, in the form that compiled programs take as an argument."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,12 +8,12 @@ from typing import Any
 import jax
 
 from jaxmap import likelihoods
-from jaxmap.graphs import primitives
+from jaxmap.compiler.graphs import primitives
+from jaxmap.compiler.properties import entries_that_hide_nan, is_quadratic
+from jaxmap.compiler.tracing import Traced
 from jaxmap.model import Model
 from jaxmap.objective.coordinates import Coordinates, Layout
-from jaxmap.objective.degree import degree
 from jaxmap.objective.support import Support
-from jaxmap.objective.tracing import Traced, entries_that_hide_nan
 
 Tracer = Callable[[Callable[[Any, Any], Any]], Traced]
 
@@ -47,17 +48,26 @@ class Posterior:
         return primitives(self.log_likelihood.graph.jaxpr) | primitives(self.log_prior.graph.jaxpr)
 
     @property
+    def orders(self) -> int:
+        """How many derivatives JAX can take, up to two."""
+        return min(self.log_likelihood.graph.orders, self.log_prior.graph.orders)
+
+    @property
     def numerical(self) -> bool:
-        """Whether derivatives must come from differences."""
-        return not (self.log_likelihood.graph.differentiable and self.log_prior.graph.differentiable)
+        """Whether the Hessian, if not the gradient too, must come from differences."""
+        return self.orders < 2
+
+    @property
+    def has_forward_mode(self) -> bool:
+        return self.log_likelihood.graph.has_forward_mode and self.log_prior.graph.has_forward_mode
 
     @property
     def quadratic(self) -> bool:
         """Whether the smooth part is known to be quadratic in the box coordinates, as in a linear-Gaussian model."""
         linear = self.coordinates.is_identity and not self.jacobian
-        return linear and degree(self.log_likelihood.graph) <= 2 and degree(self.log_prior.graph) <= 2
+        return linear and is_quadratic(self.log_likelihood.graph) and is_quadratic(self.log_prior.graph)
 
-    @property
+    @functools.cached_property
     def hide_nan(self) -> list[str]:
         return sorted(entries_that_hide_nan(self.log_likelihood.graph) | entries_that_hide_nan(self.log_prior.graph))
 

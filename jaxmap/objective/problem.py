@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmap.compiler.tracing import Traced
 from jaxmap.likelihoods import Misfit
 from jaxmap.objective.coordinates import Limits, flatten
 from jaxmap.objective.derivatives import Derivatives
 from jaxmap.objective.differences import differenced
 from jaxmap.objective.posterior import Posterior
-from jaxmap.objective.tracing import Traced
 
 
 class Problem:
@@ -25,7 +25,7 @@ class Problem:
 
     def __init__(self, posterior: Posterior, data: dict[str, Any], start: Array, *, exact: bool = True) -> None:
         self.posterior, self.data, self.start, self.exact = posterior, data, start, exact
-        self.derivatives = Derivatives(forward="custom_vjp_call" not in posterior.primitives)
+        self.derivatives = Derivatives(forward=posterior.has_forward_mode)
         self.coordinates = posterior.coordinates
         self.has_edges = posterior.limits is not None
         zeros = jnp.zeros(self.coordinates.size, start.dtype)
@@ -56,8 +56,10 @@ class Problem:
     def params(self, z: Array) -> Any:
         return self.coordinates.params(z, self.start)
 
-    def _apply(self, function: Traced, z: Array, pick: Callable[[Any], Array] = lambda output: output) -> Array:
-        """One of the model's functions, in a form that JAX can differentiate."""
+    def _apply(
+        self, function: Traced, z: Array, pick: Callable[[Any], Array] = lambda output: output, orders: int = 2
+    ) -> Array:
+        """One of the model's functions, in a form of which JAX can take so many derivatives."""
 
         def of_z(z: Array) -> Array:
             return pick(function(self.params(z), self.data))
@@ -66,7 +68,9 @@ class Problem:
             params, posterior = self.params(z), self.posterior
             return posterior.log_likelihood(params, self.data) + posterior.log_prior(params, self.data)
 
-        return of_z(z) if function.graph.differentiable else differenced(of_z, smooth, self.lower, self.upper)(z)
+        if function.graph.orders >= orders:
+            return of_z(z)
+        return differenced(of_z, smooth, self.lower, self.upper, has_gradient=function.graph.orders > 0)(z)
 
     def log_likelihood(self, z: Array) -> Array:
         if not self.exact:
@@ -92,7 +96,11 @@ class Problem:
         fisher = self.posterior.fisher
         assert fisher is not None
         weights = flatten(fisher(self.params(z), self.data)[1])
-        root = weights * self.derivatives.columns(lambda z: self._apply(fisher, z, lambda pair: flatten(pair[0])), z)
+
+        def quantities(z: Array) -> Array:
+            return self._apply(fisher, z, lambda pair: flatten(pair[0]), orders=1)
+
+        root = weights * self.derivatives.columns(quantities, z)
         return jnp.where(jnp.isnan(root), 0, root)
 
     def half_squares(self, z: Array) -> Array:

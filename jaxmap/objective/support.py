@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array
 
 from jaxmap import constraints, priors
+from jaxmap.compiler.runtime import precision
 from jaxmap.constraints import Constraint, Interval
 from jaxmap.model import Model
 from jaxmap.names import by_leaf, is_reference, look_up, look_up_variable, named_leaves
 from jaxmap.objective.coordinates import Coordinates, Layout, Limits, flatten
-from jaxmap.objective.tracing import precision
 
 
 class Support:

@@ -15,14 +15,22 @@ from jaxmap.status import Status
 
 
 class Ending(NamedTuple):
-    """The first fields of Newton's state, and whether a step of EM went downhill before it."""
+    """What is kept of Newton's state, and whether a step of EM went downhill before it."""
 
     x: Any
     previous: Any
     whitener: Any
     status: Any
     steps: Any
+    gradient: Any
     lowered: Any = None
+
+    @classmethod
+    def of(cls, state: Any) -> "Ending":
+        return cls(*(getattr(state, name) for name in KEPT))
+
+
+KEPT = tuple(name for name in Ending._fields if name != "lowered")
 
 
 class Answer(NamedTuple):

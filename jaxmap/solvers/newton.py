@@ -23,6 +23,7 @@ class State(NamedTuple):
     whitener: Any  # W with W W' the covariance of the coordinates, once converged
     status: Array
     steps: Array
+    gradient: Array  # of the smooth part, at `previous`
     done: Array
     region: Region
     history: diagnosis.History
@@ -40,7 +41,7 @@ class Newton(Solver):
     def init(self, problem: Problem, z: Array) -> State:
         blank, status = jnp.zeros((z.size, z.size), z.dtype), jnp.int8(Status.MAX_STEPS)
         memory = empty_region(z), diagnosis.empty_history(z), verdict.first_schedule(z)
-        return State(z, z, blank, status, jnp.int32(0), jnp.array(False), *memory)
+        return State(z, z, blank, status, jnp.int32(0), jnp.zeros_like(z), jnp.array(False), *memory)
 
     def step(self, problem: Problem, state: State, goal: Goal) -> State:
         return self.step_between(problem, problem, state, goal)[0]
@@ -110,4 +111,5 @@ def conclude(state: State, goal: Goal, trial: Trial, found: verdict.Verdict) -> 
         status = jnp.where(happened, ending, status)
     done = (status != Status.MAX_STEPS) | (state.steps + 1 >= goal.max_steps)
     x = jnp.where(accepted | found.verified, proposal.point, z)
-    return State(x, z, None, status.astype(jnp.int8), state.steps + ~broken, done, region, history, found.schedule)
+    steps, gradient = state.steps + ~broken, trial.gradients[0]
+    return State(x, z, None, status.astype(jnp.int8), steps, gradient, done, region, history, found.schedule)

@@ -10,10 +10,11 @@ import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from jaxmap.compiler.keys import digest
+from jaxmap.compiler.tracing import trace
 from jaxmap.objective.coordinates import flatten
 from jaxmap.objective.posterior import Posterior
 from jaxmap.objective.problem import Problem
-from jaxmap.objective.tracing import digest, trace
 from jaxmap.solvers.base import Goal, Solver, natural_units
 from jaxmap.solvers.linalg import choose
 

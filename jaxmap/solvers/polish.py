@@ -28,6 +28,7 @@ class State(NamedTuple):
     whitener: Array
     status: Array
     steps: Array
+    gradient: Array
     done: Array
     decrement: Array
 
@@ -35,7 +36,7 @@ class State(NamedTuple):
 @dataclass(frozen=True)
 class Polish(Newton):
     def init(self, problem: Problem, z: Array) -> State:  # type: ignore[override]
-        return State(*super().init(problem, z)[:6], jnp.array(jnp.inf, z.dtype))
+        return State(*super().init(problem, z)[:7], jnp.array(jnp.inf, z.dtype))
 
     def step(self, problem: Problem, state: State, goal: Goal) -> State:  # type: ignore[override]
         z, local, schedule = state.x, problem.near(state.x), verdict.first_schedule(state.x)
@@ -63,4 +64,4 @@ class Polish(Newton):
         status, steps = jnp.where(verified, Status.CONVERGED, failure).astype(jnp.int8), state.steps + ~broken
         x = jnp.where(verified | (moves & (state.steps < goal.max_steps)), point, z)
         done = verified | ~moves | (steps >= goal.max_steps)
-        return State(x, z, jnp.sqrt(local.dispersion) * whitener, status, steps, done, decrement)
+        return State(x, z, jnp.sqrt(local.dispersion) * whitener, status, steps, gradient, done, decrement)

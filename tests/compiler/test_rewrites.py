@@ -1,22 +1,21 @@
 """The rewrite of traced functions and the compiler's switches change no value."""
 
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.core import Primitive
 from jax.scipy import special as jax_special
 from numpy.testing import assert_allclose
 
-from jaxmap import Model, fit_batch, special, xla
-from jaxmap.engine.lanewise import Lanewise
-from jaxmap.engine.tiles import Tile
-from jaxmap.graphs import primitives
-from jaxmap.objective.tracing import trace
+from jaxmap.compiler import special, xla
+from jaxmap.compiler.graphs import primitives
+from jaxmap.compiler.lanewise import Lanewise
+from jaxmap.compiler.primitives import TABLE, UNKNOWN, Role, form
+from jaxmap.compiler.tiles import Tile
+from jaxmap.compiler.tracing import trace, tuned
 
 EXACT = {
     "log": mpmath.log,
@@ -71,7 +70,7 @@ def rewritten(function, lanes=1, long_axis=np.inf):
         found = jax.tree.map(lambda y, like: tile.leave(y, like.shape), mapped(*map(tile.enter, rows)), mapped.outputs)
         return jax.tree.map(lambda y: y[0], found) if lanes == 1 else found
 
-    return lambda *given: jax.jit(run).lower(*given).compile(xla.compiler_options("cpu", ()))(*given), run
+    return lambda *given: xla.compiled(run, given, "cpu", plain=False)(*given), run
 
 
 SPECIAL = np.array([0.0, -0.0, 1, -1, 0.5, -0.5, 2, -2, 3, -3, 1e-300, -1e-300, 1e300, -1e300, np.inf, -np.inf, np.nan])
@@ -104,7 +103,7 @@ def test_logaddexp_keeps_its_value_and_derivatives():
     def function(p, _):
         return jnp.logaddexp(p[0], p[1])
 
-    traced = trace(function, np.zeros(2), {})
+    traced = tuned(trace(function, np.zeros(2), {}))
     points = np.array([[0, 0], [1, 3], [-800, 2], [40, 1e-300], [-np.inf, 1], [5, 5 - 1e-9], [1e300, -1e300]])
     assert str(jax.make_jaxpr(jax.grad(traced))(points[0], {})).count(" exp ") < 3
     share = jax_special.expit(points[:, 0] - points[:, 1])
@@ -122,7 +121,7 @@ def test_only_terms_that_add_a_constant_are_dropped():
         return jnp.sum(d["y"] - terms) + twice + twice**2 + x * (x + 1) + 1 / (x - 5)
 
     data = {"y": np.array([-1.5, 3, 7]), "used": np.array(2.0)}
-    traced = trace(function, np.zeros(()), data)
+    traced = tuned(trace(function, np.zeros(()), data))
     gaps = [traced(x, data, up_to_a_constant=True) - function(x, data) for x in (-1.0, 0.0, 2.5)]
     assert_allclose(gaps, -8.5 - np.log(2) - 3 / 7 * np.log(720))
 
@@ -152,6 +151,8 @@ def assorted(x, a):
         ),
         (jnp.linalg.solve(small @ small.T, x[:2]), jax.grad(lambda x: jnp.sin(x[1] * x[4]) + jax.nn.relu(x).sum())(x)),
         lax.while_loop(lambda carry: jnp.abs(carry[0]).max() > 0.1, halve, (x, 0)),
+        jax.vmap(lambda v: lax.while_loop(lambda v: jnp.abs(v) > 0.1, lambda v: v / 2, v))(x),
+        (lax.clamp(x[0], 0.5, x[0] + 1), jnp.einsum("ij,ij->", a[:7], a[7:14]), lax.pad(x[:1], 0.0, [(-1, 2, 0)])),
         lax.cond(x[0] > 0, lambda: (x, 1.0), lambda: (-x, x[1])),
         lax.scan(lambda c, v: ((c[1], c[0] + v, c[2] + 1), (c[0], c[2])), (0.0, 0.0, 0), rows, reverse=True),
         lax.fori_loop(0, 3, lambda i, v: lax.cond(i > 0, lambda: v * x[i], lambda: v), x),
@@ -192,63 +193,33 @@ def test_compiler_options_change_no_function(dtype):
     groups += [[lax.atan], [lax.asin], [lax.acos], [lambda x: lax.atan2(x, jnp.ones_like(x))]]
     for functions in groups:
         traced = jax.jit(lambda x, functions=functions: [f(x) for f in functions]).trace(x)
-        tuned = traced.lower().compile(xla.compiler_options("cpu", primitives(traced.jaxpr)))
-        assert_allclose(tuned(x), traced.lower().compile()(x), rtol=1e-5 if dtype == "float32" else 1e-13)
+        switched = traced.lower().compile(xla.switches("cpu", traced.jaxpr))
+        assert_allclose(switched(x), traced.lower().compile()(x), rtol=1e-5 if dtype == "float32" else 1e-13)
 
 
 def test_an_option_that_xla_does_not_know_is_dropped(monkeypatch):
     monkeypatch.setattr(xla, "_WIDE_VECTORS", {"xla_cpu_no_such_option": 1})
-    assert "xla_cpu_no_such_option" not in xla.compiler_options("cpu", ())
-    assert xla.compiler_options("gpu", ()) == {}
+    graph = jax.make_jaxpr(jnp.sin)(1.0)
+    assert "xla_cpu_no_such_option" not in xla.switches("cpu", graph)
+    assert xla.switches("gpu", graph) == {}
 
 
-TINY_LOOPS = """
-import jax, jax.numpy as jnp, numpy as np, jaxmap
-smoothed = lambda p, y: jax.lax.scan(lambda level, v: (level + p[0] * (v - level), v - level), p[1], y)[1]
-model = jaxmap.Model(lambda p, d: -smoothed(p, d["y"]) ** 2, lambda p, d: -(p**2), init=np.zeros(2))
-y = np.arange(4.0)
-one = jax.jit(jax.vmap(lambda y: jaxmap.mode(model, {"y": y})))(y[None])
-assert np.allclose(one, jaxmap.fit(model, {"y": y}, dtype="float32").params, atol=1e-2)
-"""
+def test_every_linear_algebra_primitive_is_in_the_table():
+    """One that is not would go to LAPACK in large batches, and could deadlock."""
+    names = {value.name for value in vars(lax.linalg).values() if isinstance(value, Primitive)}
+    assert names
+    assert names <= {name for name, row in TABLE.items() if row.role is Role.LAPACK}
 
 
-def test_tiny_loops_do_not_abort_the_compiler():
-    assert subprocess.run([sys.executable, "-c", TINY_LOOPS], timeout=300, check=False).returncode == 0
+def test_an_equation_with_a_parameter_that_no_rule_knows_is_left_to_jax():
+    (equation,) = jax.make_jaxpr(lax.log)(1.0).eqns
+    assert form(equation).name == "log"
+    assert form(equation.replace(params=equation.params | {"base": 2})) is UNKNOWN
 
 
-def smoothing(theta, y):
-    return lax.scan(
-        lambda level, v: (level + jax.nn.sigmoid(theta[0]) * (v - level), -((v - level) ** 2)), theta[1], y
-    )[1]
+def test_a_constant_in_an_index_is_not_dropped():
+    def function(x, d):
+        return (x * d["y"])[jnp.argmax(x) + d["shift"]] + x[0]
 
-
-def hidden_markov(theta, y):
-    def advance(belief, v):
-        joint = jax.nn.logsumexp(belief[:, None] + np.log([[0.9, 0.1], [0.2, 0.8]]), 0) - (v - theta) ** 2 / 2
-        return joint, None
-
-    return jax.nn.logsumexp(lax.scan(advance, jnp.zeros(2), y)[0])
-
-
-def kalman(theta, y):
-    move = np.array([[1.0, 1], [0, 1]])
-
-    def advance(carry, v):
-        mean, spread = move @ carry[0], move @ carry[1] @ move.T + jnp.diag(jnp.exp(theta))
-        gain, miss, variance = spread[0] / (spread[0, 0] + 1), v - mean[0], spread[0, 0] + 1
-        return (mean + gain * miss, spread - jnp.outer(gain, spread[0])), -(miss**2 / variance + jnp.log(variance)) / 2
-
-    return lax.scan(advance, (jnp.zeros(2), jnp.eye(2)), y)[1]
-
-
-@pytest.mark.parametrize("likelihood", [smoothing, hidden_markov, kalman])
-def test_scans_fit_as_they_do_with_plain_xla(likelihood, monkeypatch):
-    y = np.random.default_rng(0).normal(size=(40, 30)).cumsum(1) / 3
-    results = []
-    for plain, zero in (("0", 0.0), ("1", -0.0)):  # another constant makes another program
-        monkeypatch.setenv("JAXMAP_PLAIN_XLA", plain)
-        prior = lambda theta, d, zero=zero: zero - theta**2  # noqa: E731
-        results.append(fit_batch(Model(lambda theta, d: likelihood(theta, d["y"]), prior, init=np.zeros(2)), {"y": y}))
-    assert results[0].converged.all()
-    assert_allclose(results[0].params, results[1].params, atol=1e-5)
-    assert_allclose(results[0].std_errors, results[1].std_errors, rtol=2e-3)
+    data, x = {"y": np.array([1.0, 2, 3]), "shift": np.array(1)}, np.array([5.0, 1, 2])
+    assert tuned(trace(function, x, data))(x, data, up_to_a_constant=True) == 7

@@ -1,4 +1,4 @@
-"""Keeping a `jax.pure_callback` in float64.
+"""Mapping a `jax.pure_callback` over problems, and keeping it in float64.
 
 `jax.enable_x64` does not reach the thread that runs a callback, so 64-bit values travel as pairs of 32-bit words.
 """
@@ -11,9 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmap.graphs import Equation
+from jaxmap.compiler.graphs import bind
+from jaxmap.compiler.primitives import Equation
 
-CALLBACKS = {"pure_callback"}
+
+def is_callback(equation: Equation) -> bool:
+    return equation.primitive.name == "pure_callback"
+
+
+def mappable(callback: Equation, inputs: list[Any]) -> list[Any]:
+    """Users write one problem, so they need not say how their callback is mapped over many."""
+    return bind(callback, inputs, vmap_method=callback.params["vmap_method"] or "sequential")
 
 
 def in_words(equation: Equation, inputs: list[Any]) -> list[Any]:

@@ -1,11 +1,12 @@
 """Running a function of n rows on more than n rows, with the same answer.
 
-The real rows come first, and the padding repeats the last of them, so it is never a source of NaN. Tracing at two
+The real rows come first, and the padding repeats the last of them, so it is never a source of NaN. Tracing at three
 lengths shows which axes are rows. Each reduction over such an axis then skips the padding, and the length itself,
-as in a mean, becomes the real one. Any other mixing of rows raises `RowsMix`.
+as in a mean, becomes the real one. Any other mixing of rows raises `RowsMix`, as does Python code that asks about the
+length.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,18 +15,14 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
-from jaxmap.graphs import ELEMENTWISE, Equation, bind, replay, scan_counts, variables
-from jaxmap.objective.tracing import Traced, digest, parameters_key, trace
+from jaxmap.compiler.graphs import bind, inner_graphs, replay, scan_counts, variables
+from jaxmap.compiler.keys import digest, parameters_key
+from jaxmap.compiler.lengths import symbolic_length
+from jaxmap.compiler.primitives import Equation, Role, form, named_axes
+from jaxmap.compiler.snapshots import Snapshot
+from jaxmap.compiler.tracing import Traced, trace
 
 ROW_COUNT = "#rows"
-
-_ROW_BY_ROW = ELEMENTWISE | {"broadcast_in_dim", "squeeze", "stack", "transpose", "unstack"}
-_NEUTRAL = {
-    "reduce_sum": 0, "reduce_prod": 1, "reduce_or": False, "reduce_and": True, "cumsum": 0, "dot_general": 0,
-    "reduce_max": None, "reduce_min": None, "argmax": None, "argmin": None,  # a repeated row changes none of these
-}  # fmt: skip
-_ALONG = {"concatenate": "dimension", "split": "axis", "sort": "dimension", "rev": "dimensions", "cumprod": "axis"}
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "scan": "jaxpr"}
 
 
 class RowsMix(Exception):
@@ -45,37 +42,48 @@ def with_length(entries: dict[str, Any], rows: Collection[str], length: Any) -> 
 
 
 def trace_padded(
-    function: Callable[[Any, Any], Any], params: Any, entries: dict[str, Any], rows: Collection[str], shortest: int
+    function: Callable[[Any, Any], Any],
+    params: Any,
+    entries: dict[str, Any],
+    rows: Collection[str],
+    shortest: int,
+    *,
+    snapshot: Snapshot | None = None,
 ) -> Traced:
     """Like `trace`, for problems with `shortest` or more real rows. Padded rows of the outputs are zero."""
-    wide, width = trace(function, params, entries), entries[next(iter(rows))].shape[0]
+    moment, width = snapshot or Snapshot(), entries[next(iter(rows))].shape[0]
+
+    def at(length: int) -> Traced:
+        return trace(function, params, with_length(entries, rows, length), snapshot=moment)
+
+    def at_every_length() -> None:
+        with symbolic_length(shortest, width) as length:
+            moment.graph(function, params, with_length(entries, rows, length))
+
+    wide = at(width)
     try:
-        # With a symbolic length, Python that counts or compares the rows fails. A second length catches parity.
-        symbolic = with_length(entries, rows, jax.export.symbolic_shape("rows", constraints=[f"rows >= {shortest}"])[0])
-        jax.eval_shape(lambda *given: function(*given), params, symbolic)
-        lengths = {shortest, min(shortest + 1, width - 1)}
-        others = {length: trace(function, params, with_length(entries, rows, length)) for length in lengths}
-    except Exception as error:
+        moment.take(function, at_every_length)
+        others = {length: at(length) for length in sorted({shortest, min(shortest + 1, width - 1)})}
+    except Exception as error:  # the model runs at its full width, so it is the other lengths that it refuses
         raise RowsMix from error
+    for narrow in others.values():
+        _require(wide.graph.reads == narrow.graph.reads and _are_equal(wide.constants, narrow.constants))
     if all(wide.graph == narrow.graph for narrow in others.values()):
         return wide
-    for length, narrow in others.items():
-        _require(wide.graph.reads == narrow.graph.reads)
-        _require(list(map(digest, wide.constants)) == list(map(digest, narrow.constants)))
-        comparison = _Comparison(width, length)
-        edits = comparison.edits(wide.graph.jaxpr, narrow.graph.jaxpr)
-    pairs = zip(wide.graph.jaxpr.outvars, narrow.graph.jaxpr.outvars, strict=True)
-    output_axes = [comparison.row_axes(*pair) for pair in pairs]
+
+    def compare() -> list[tuple[dict[int, _Edit], list[list[int]]]]:
+        return [_Comparison(width, n, moment).plan(wide.graph.jaxpr, other.graph.jaxpr) for n, other in others.items()]
+
+    plan, *other_plans = moment.take(function, compare)
+    _require(all(other == plan for other in other_plans))
+    edits, output_axes = plan
 
     def padded(params: Any, data: dict[str, Any]) -> Any:
         count = data[ROW_COUNT]
 
         def apply(equation: Equation, inputs: list[Any]) -> list[Any]:
-            return (
-                _edited(equation, inputs, edits[id(equation)], count)
-                if id(equation) in edits
-                else bind(equation, inputs)
-            )
+            edit = edits.get(id(equation))
+            return bind(equation, inputs) if edit is None else _edited(equation, inputs, edit, count)
 
         arguments = jax.tree.leaves(params) + [data[name] for name in wide.graph.reads]
         outputs = replay(wide.graph.jaxpr, wide.constants, arguments, apply)
@@ -83,7 +91,15 @@ def trace_padded(
             [_masked(y, a, count, 0) for y, a in zip(outputs, output_axes, strict=True)]
         )
 
-    return trace(padded, params, entries | {ROW_COUNT: jax.ShapeDtypeStruct((), np.int32)})
+    counted = entries | {ROW_COUNT: jax.ShapeDtypeStruct((), np.int32)}
+    try:
+        return trace(padded, params, counted, snapshot=moment)
+    except Exception as error:  # the fault is the padding's, since the model has been traced without it
+        raise RowsMix from error
+
+
+def _are_equal(arrays: Sequence[Any], others: Sequence[Any]) -> bool:
+    return list(map(digest, arrays)) == list(map(digest, others))
 
 
 def _require(condition: Any) -> None:
@@ -96,20 +112,27 @@ class _Comparison(NamedTuple):
 
     wide: int
     narrow: int
+    snapshot: Snapshot
+
+    def plan(self, jaxpr: Any, other: Any) -> tuple[dict[int, _Edit], list[list[int]]]:
+        """The edits, by the identity of an equation of the wide jaxpr, and the row axes of each output."""
+        edits = self.edits(jaxpr, other)
+        return edits, [self.row_axes(*pair) for pair in zip(jaxpr.outvars, other.outvars, strict=True)]
 
     def row_axes(self, atom: Any, other: Any) -> list[int]:
-        _require(len(atom.aval.shape) == len(other.aval.shape))
-        sizes = list(zip(atom.aval.shape, other.aval.shape, strict=True))
-        _require(all(pair == self or pair[0] == pair[1] for pair in sizes))
-        return [axis for axis, pair in enumerate(sizes) if pair == self]
+        _require(len(atom.aval.shape) == len(other.aval.shape) and atom.aval.dtype == other.aval.dtype)
+        sizes, of_rows = list(zip(atom.aval.shape, other.aval.shape, strict=True)), (self.wide, self.narrow)
+        _require(all(pair == of_rows or pair[0] == pair[1] for pair in sizes))
+        return [axis for axis, pair in enumerate(sizes) if pair == of_rows]
 
     def edits(self, jaxpr: Any, other: Any) -> dict[int, _Edit]:
         _require([e.primitive for e in jaxpr.eqns] == [e.primitive for e in other.eqns])
-        _require(not self._lengths(jaxpr.outvars, other.outvars) and _wiring(jaxpr) == _wiring(other))
+        _require(_wiring(jaxpr) == _wiring(other) and not self._lengths(jaxpr.outvars, other.outvars))
         edits = {id(a): self._edit(a, b) for a, b in zip(jaxpr.eqns, other.eqns, strict=True)}
         return {key: edit for key, edit in edits.items() if any(edit)}
 
     def _lengths(self, atoms: list[Any], others: list[Any]) -> dict[int, Any]:
+        """The literals that follow the number of rows."""
         _require([isinstance(a, Literal) for a in atoms] == [isinstance(b, Literal) for b in others])
         offsets = {}
         for position, (a, b) in enumerate(zip(atoms, others, strict=True)):
@@ -119,39 +142,35 @@ class _Comparison(NamedTuple):
         return offsets
 
     def _edit(self, equation: Equation, other: Equation) -> _Edit:
-        name, params = equation.primitive.name, equation.params
+        row, params = form(equation), equation.params
         edit = _Edit(self._lengths(equation.invars, other.invars), {}, False)
         _require(len(equation.outvars) == len(other.outvars))
         ins = [self.row_axes(*pair) for pair in zip(equation.invars, other.invars, strict=True)]
         outs = [self.row_axes(*pair) for pair in zip(equation.outvars, other.outvars, strict=True)]
-        if not any(ins + outs):
-            _require(parameters_key(equation) == parameters_key(other))
-        elif name in _NEUTRAL:
+        if not any(ins + outs) or row.role is Role.ELEMENTWISE:
+            _require(parameters_key(equation, self.snapshot) == parameters_key(other, self.snapshot))
+        elif row.role is Role.REDUCTION or row.neutral is not None:
             _require(not params.get("reverse"))
-            along = (
-                params["dimension_numbers"][0] if name == "dot_general" else [params.get("axes", [params.get("axis")])]
-            )
+            along = params["dimension_numbers"][0] if row.name == "dot_general" else [named_axes(equation)]
             reduced = {i: [axis for axis in ins[i] if axis in axes] for i, axes in enumerate(along)}
-            return edit._replace(masks={i: axes for i, axes in reduced.items() if axes and _NEUTRAL[name] is not None})
-        elif name == "iota":
+            return edit._replace(masks={i: axes for i, axes in reduced.items() if axes and row.neutral is not None})
+        elif row.name == "iota":
             return edit._replace(special=params["dimension"] in outs[0])
-        elif name == "scan" and params["length"] != other.params["length"]:
-            body = params["jaxpr"].jaxpr
-            _require(not params["reverse"] and not self.edits(body, other.params["jaxpr"].jaxpr))
-            _require(
-                all(
-                    axes == [0] * (a.aval.ndim - b.aval.ndim)
-                    for axes, a, b in zip(ins, equation.invars, body.invars, strict=True)
-                )
-            )
+        elif row.name == "scan" and params["length"] != other.params["length"]:
+            scanned = zip(equation.invars, params["jaxpr"].in_avals, strict=True)
+            _require(ins == [[0] * (whole.aval.ndim - one.ndim) for whole, one in scanned])
+            _require(params["length"] == self.wide and not params["reverse"] and self._needs_no_edit(equation, other))
             return edit._replace(special=True)
-        elif name in _CALLS:
-            _require(not self.edits(params[_CALLS[name]].jaxpr, other.params[_CALLS[name]].jaxpr))
-        elif name in _ROW_BY_ROW:
-            _require(params.get("y") == other.params.get("y"))  # the exponent of integer_pow
+        elif row.name == "scan" or (row.role is Role.CALL and row.name != "custom_linear_solve"):
+            _require(self._needs_no_edit(equation, other))
         else:
             _require(_keeps_rows_apart(equation, other, ins, outs[0]))
         return edit
+
+    def _needs_no_edit(self, equation: Equation, other: Equation) -> bool:
+        """Whether the graph inside a scan or a call is right for padded rows as it stands."""
+        (inner,), (other_inner,) = inner_graphs(equation), inner_graphs(other)
+        return _are_equal(inner.consts, other_inner.consts) and not self.edits(inner.jaxpr, other_inner.jaxpr)
 
 
 def _wiring(jaxpr: Any) -> list[list[int]]:
@@ -162,12 +181,15 @@ def _wiring(jaxpr: Any) -> list[list[int]]:
 
 
 def _keeps_rows_apart(equation: Equation, other: Equation, ins: list[list[int]], out: list[int]) -> bool:
-    name, params, rows = equation.primitive.name, equation.params, ins[0] if ins else []
-    if name in _ALONG:
-        return not set(rows) & set(np.atleast_1d(params[_ALONG[name]]))
+    row, params, rows = form(equation), equation.params, ins[0] if ins else []
+    name = row.name
+    if name in ("broadcast_in_dim", "stack", "transpose"):
+        return True
+    if row.role is Role.ALONG_AXES:
+        return all(set(axes).isdisjoint(named_axes(equation)) for axes in ins)
     if name == "reshape":
         before, after = equation.invars[0].aval.shape, equation.outvars[0].aval.shape
-        return not params["dimensions"] and [np.prod(before[:a]) for a in rows] == [np.prod(after[:a]) for a in out]
+        return [np.prod(before[:a]) for a in rows] == [np.prod(after[:a]) for a in out]
     if name == "slice":  # all the rows, or the first few
         return all(params[key] == other.params[key] for key in ("start_indices", "strides"))
     if name == "dynamic_slice":
@@ -187,12 +209,12 @@ def _masked(value: Any, axes: list[int], count: Any, neutral: Any) -> Any:
 
 
 def _edited(equation: Equation, inputs: list[Any], edit: _Edit, count: Any) -> list[Any]:
-    name, inputs = equation.primitive.name, list(inputs)
+    row, inputs = form(equation), list(inputs)
     for position, offset in edit.lengths.items():
         inputs[position] = count.astype(offset.dtype) + offset
     for position, axes in edit.masks.items():
-        inputs[position] = _masked(inputs[position], axes, count, _NEUTRAL[name])
-    if edit.special and name == "scan":
+        inputs[position] = _masked(inputs[position], axes, count, row.neutral)
+    if edit.special and row.name == "scan":
         return _scan_real_rows(equation, inputs, count)
     outputs = bind(equation, inputs)
     return [jnp.minimum(outputs[0], (count - 1).astype(outputs[0].dtype))] if edit.special else outputs

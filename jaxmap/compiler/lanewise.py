@@ -2,7 +2,7 @@
 
 A problem's arrays are tiny, so `jax.vmap`, which puts problems first, leaves XLA inner loops of three or five
 elements. With lanes last, every inner loop runs over the lanes: whole vectors on a CPU, coalesced reads on a GPU.
-An operation on a long array, or one with no rule here, goes through `jax.vmap`.
+An operation on a long array, or one with no rule here, goes through `jax.vmap`. So does all of a plain tile.
 """
 
 import math
@@ -15,16 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmap import graphs, xla
-from jaxmap.engine.products import product
-from jaxmap.engine.tiles import Each, Tile, differ, lanes_first, lanes_last, spread_first
-from jaxmap.graphs import ELEMENTWISE, Equation, bind, reached, replay
-from jaxmap.objective.rewrite import FEW_TERMS, rewrite
+from jaxmap.compiler import graphs
+from jaxmap.compiler.analysis import DEPENDENCE
+from jaxmap.compiler.graphs import bind, replay
+from jaxmap.compiler.primitives import Equation, Form, Role, form
+from jaxmap.compiler.products import product
+from jaxmap.compiler.rewrite import FEW_TERMS, rewrite
+from jaxmap.compiler.tiles import Each, Tile, differ, lanes_first, lanes_last, spread_first
 
-_SAME_SHAPES = {"add_any", "select_n"}  # the other elementwise operations take a scalar as it is
-# These name their axes from the front, so an axis at the end changes nothing.
-_AXES_FIRST = {"argmax", "argmin", "concatenate", "cummax", "cummin", "cumprod", "cumsum", "rev", "split", "squeeze"}
-_AXES_FIRST |= {"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod", "reduce_sum", "stack", "unstack"}
 _UNROLLED_EQUATIONS, _MOST_UNROLLED = 1500, 25  # on a GPU, where a loop's cost is that of launching its kernels
 
 
@@ -37,11 +35,17 @@ class Lanewise:
 
     def __call__(self, *arguments: Any) -> Any:
         tile, values, interpreter = self._tile, jax.tree.leaves(arguments), _Interpreter(self._tile)
+
+        def run(values: list[Any], apply: graphs.Apply = bind) -> list[Any]:
+            return replay(self._jaxpr, self._constants, values, apply)
+
         if tile.lanes == 1:
-            outputs = list(map(jnp.asarray, replay(self._jaxpr, self._constants, values, interpreter)))
+            outputs = list(map(jnp.asarray, run(values, bind if tile.plain else interpreter)))
+        elif tile.plain:
+            outputs = jax.vmap(run)(values)
         else:
             values = [Each(a, tile.is_long(v.aval.shape)) for a, v in zip(values, self._jaxpr.invars, strict=True)]
-            outputs = list(map(interpreter.spread, replay(self._jaxpr, self._constants, values, interpreter)))
+            outputs = list(map(interpreter.spread, run(values, interpreter)))
             outputs = [jnp.moveaxis(y, -1, 0) if tile.is_long(y.shape[:-1]) else y for y in outputs]
         return jax.tree.unflatten(jax.tree.structure(self.outputs), outputs)
 
@@ -49,30 +53,22 @@ class Lanewise:
 @dataclass(frozen=True)
 class _Interpreter:
     tile: Tile
-    in_scan: bool = False  # which may become one kernel, if nothing in it branches or stands apart
+    in_scan: bool = False  # which XLA may make one kernel of, if nothing in it branches or stands apart
 
     def __call__(self, equation: Equation, inputs: list[Any]) -> list[Any]:
-        name = equation.primitive.name
-        if (inner := graphs.inlined(equation, inputs)) is not None:
-            return self._run(*inner)
-        if loop := {"scan": self._scan, "while": self._while, "cond": self._cond}.get(name):
-            return loop(equation, inputs)
+        row = form(equation)
+        if row.role is Role.CALL:
+            return self._run(*graphs.called(equation, inputs))
+        if row.role is Role.CONTROL:
+            return {"scan": self._scan, "while": self._while, "cond": self._cond}[row.name](equation, inputs)
         if not any(differ(inputs)):
-            return self._plain(equation, inputs)
-        if name == "dot_general" and (found := product(self.tile, equation, inputs)):
-            return [found]
-        avals = [var.aval for var in (*equation.invars, *equation.outvars)]
-        if any(self.tile.is_long(aval.shape) for aval in avals):
-            if name in ELEMENTWISE and name not in _SAME_SHAPES:
-                spread = [spread_first(x, (self.tile.lanes, *avals[-1].shape)) for x in inputs]
-                return [Each(y, lanes_first=True) for y in self._plain(equation, spread)]
-        elif not any(jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended) for aval in avals):
-            outputs = self._by_rule(equation, inputs)
-            if outputs is not None:
-                return list(map(Each, outputs))
+            return self._rewritten(equation, inputs)
+        return self._by_rule(row, equation, inputs) or self._by_vmap(equation, inputs)
 
+    def _by_vmap(self, equation: Equation, inputs: list[Any]) -> list[Any]:
         def one(given: list[Any]) -> list[Any]:
-            return self._plain(equation, [g if isinstance(x, Each) else x for g, x in zip(given, inputs, strict=True)])
+            operands = [g if isinstance(x, Each) else x for g, x in zip(given, inputs, strict=True)]
+            return self._rewritten(equation, operands)
 
         outputs = jax.vmap(one)([lanes_first(x) if isinstance(x, Each) else None for x in inputs])
         return [Each(y, lanes_first=True) for y in outputs]
@@ -88,28 +84,45 @@ class _Interpreter:
             array = lax.optimization_barrier(array)  # or else XLA computes it again for every repeat
         return lax.broadcast_in_dim(array, (*shape, self.tile.lanes), (*axes, *[len(shape)] * each))
 
-    def _plain(self, equation: Equation, inputs: list[Any]) -> list[Any]:
+    def _rewritten(self, equation: Equation, inputs: list[Any]) -> list[Any]:
         return rewrite(equation, inputs, branches=not self.in_scan) if self.tile.on_cpu else bind(equation, inputs)
 
     def _run(self, closed: Any, inputs: Sequence[Any]) -> list[Any]:
         return replay(closed.jaxpr, closed.consts, inputs, self)
 
-    def _by_rule(self, equation: Equation, inputs: list[Any]) -> list[Any] | None:
-        name, params, lanes = equation.primitive.name, equation.params, self.tile.lanes
-        shape = equation.outvars[0].aval.shape if equation.outvars else ()
-        if name in ELEMENTWISE:
-            scalars = [name not in _SAME_SHAPES and not isinstance(x, Each) and not np.ndim(x) for x in inputs]
-            return self._plain(
-                equation, [x if s else self.spread(x, shape) for x, s in zip(inputs, scalars, strict=True)]
-            )
-        if name in _AXES_FIRST:
-            return self._plain(equation, list(map(self.spread, inputs)))
+    def _by_rule(self, row: Form, equation: Equation, inputs: list[Any]) -> list[Any] | None:
+        """The outputs, or `None` if no rule suits the equation."""
+        if row.role in (Role.UNKNOWN, Role.LAPACK):
+            return None
+        avals = [var.aval for var in (*equation.invars, *equation.outvars)]
+        if any(jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended) or not aval.size for aval in avals):
+            return None
+        if row.name == "dot_general":
+            found = product(self.tile, equation, inputs)
+            return [found] if found else None
+        if not any(self.tile.is_long(aval.shape) for aval in avals):
+            arrays = self._with_lanes_last(row, equation, inputs)
+            return arrays and list(map(Each, arrays))
+        if row.role is Role.ELEMENTWISE and row.takes_scalars:
+            spread = [spread_first(x, (self.tile.lanes, *avals[-1].shape)) for x in inputs]
+            return [Each(y, lanes_first=True) for y in self._rewritten(equation, spread)]
+        return None
+
+    def _with_lanes_last(self, row: Form, equation: Equation, inputs: list[Any]) -> list[Any] | None:
+        name, params, lanes = row.name, equation.params, self.tile.lanes
+        shape = equation.outvars[0].aval.shape
+        if row.role is Role.ELEMENTWISE:
+            scalars = [row.takes_scalars and not isinstance(x, Each) and not np.ndim(x) for x in inputs]
+            operands = [x if scalar else self.spread(x, shape) for x, scalar in zip(inputs, scalars, strict=True)]
+            return self._rewritten(equation, operands)
+        if row.axes:  # which count from the front, so an axis at the end changes nothing
+            return self._rewritten(equation, list(map(self.spread, inputs)))
         if any(differ(inputs[1:])):
             return None
         array = lanes_last(inputs[0])
         if name == "broadcast_in_dim":
             return [self.spread(inputs[0], shape, params["broadcast_dimensions"])]
-        if name == "reshape" and params["dimensions"] is None:
+        if name == "reshape":
             return [lax.reshape(array, (*shape, lanes))]
         if name == "transpose":
             return [lax.transpose(array, (*params["permutation"], len(shape)))]
@@ -132,33 +145,26 @@ class _Interpreter:
 
     def _scan(self, equation: Equation, inputs: list[Any]) -> list[Any]:
         params, (fixed, carried) = equation.params, graphs.scan_counts(equation)
-        body, end, unroll = params["jaxpr"], fixed + carried, params["unroll"]
-        flags = _settled(body, differ(inputs), slice(fixed, end))
-        stacked = reached(body.jaxpr, flags)[carried:]
+        body, unroll = params["jaxpr"], params["unroll"]
+        constants, start, rows = inputs[:fixed], inputs[fixed : fixed + carried], inputs[fixed + carried :]
+        flags, of_rows = DEPENDENCE.outputs(equation, differ(inputs)), differ(rows)
         if not self.tile.on_cpu:
             unroll = max(1, min(_UNROLLED_EQUATIONS // (1 + len(list(graphs.equations(body)))), _MOST_UNROLLED))
 
-        def advance(carry: list[Any], rows: list[Any]) -> Any:
-            outputs = replace(self, in_scan=True)._run(body, inputs[:fixed] + _marked(carry + rows, flags[fixed:]))
-            return self._carried(outputs[:carried], flags[fixed:end]), self._carried(outputs[carried:], stacked)
+        def advance(carry: list[Any], row: list[Any]) -> Any:
+            given = constants + _marked(carry, flags[:carried]) + _marked(row, of_rows)
+            outputs = self._carried(replace(self, in_scan=True)._run(body, given), flags)
+            return outputs[:carried], outputs[carried:]
 
-        def loop(*given: Any) -> list[Any]:
-            carry, rows = list(given[:carried]), list(given[carried:])
-            carry, rows = lax.scan(advance, carry, rows, params["length"], params["reverse"], unroll)
-            return carry + rows
-
-        given = self._carried(inputs[fixed:], flags[fixed:])
-        shared = self.tile.lanes > 1 and not any(flags)  # which XLA would move out of the loop over tiles
-        outputs = xla.run_loop(loop, given, carried, math.inf if shared else self.tile.one_kernel_bytes)
-        return _marked(outputs, flags[fixed:end] + stacked)
+        start, rows = self._carried(start, flags[:carried]), self._carried(rows, of_rows)
+        carry, stacked = lax.scan(advance, start, rows, params["length"], params["reverse"], unroll)
+        return _marked(carry + stacked, flags)
 
     def _while(self, equation: Equation, inputs: list[Any]) -> list[Any]:
-        test, body, first = (equation.params[key] for key in ("cond_jaxpr", "body_jaxpr", "cond_nconsts"))
-        end = first + equation.params["body_nconsts"]
-        of_test, of_body, start = inputs[:first], inputs[first:end], inputs[end:]
-        flags = _settled(body, differ(of_body + start), slice(len(of_body), None))[len(of_body) :]
-        (uneven,) = reached(test.jaxpr, differ(of_test) + flags)  # whether lanes may stop at different times
-        flags = [flag or uneven for flag in flags]
+        test, body = equation.params["cond_jaxpr"], equation.params["body_jaxpr"]
+        of_test, of_body, start = graphs.while_inputs(equation, inputs)
+        flags = DEPENDENCE.outputs(equation, differ(inputs))
+        (uneven,) = DEPENDENCE.run(test.jaxpr, differ(of_test) + flags)  # whether lanes may stop at different times
 
         def going(carry: list[Any]) -> Any:
             return lanes_last(self._run(test, of_test + _marked(carry, flags))[0])
@@ -173,7 +179,7 @@ class _Interpreter:
         return _marked(lax.while_loop(lambda carry: jnp.any(going(carry)), advance, self._carried(start, flags)), flags)
 
     def _cond(self, equation: Equation, inputs: list[Any]) -> list[Any]:
-        (index, *given), flags = inputs, [any(differ(inputs))] * len(equation.outvars)
+        (index, *given), flags = inputs, DEPENDENCE.outputs(equation, differ(inputs))
         runs = [lambda b=branch: self._carried(self._run(b, given), flags) for branch in equation.params["branches"]]
         if not isinstance(index, Each):
             return _marked(_switch(equation, index, runs), flags)
@@ -192,12 +198,3 @@ def _switch(equation: Equation, index: Any, runs: list[Any]) -> list[Any]:
 
 def _marked(arrays: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
     return [Each(array) if flag else array for array, flag in zip(arrays, flags, strict=True)]
-
-
-def _settled(body: Any, flags: list[bool], carry: slice) -> list[bool]:
-    """Which inputs of a loop's body differ between lanes, once the carry has gone round enough times."""
-    while True:
-        grown = [old or new for old, new in zip(flags[carry], reached(body.jaxpr, flags), strict=False)]
-        if grown == flags[carry]:
-            return flags
-        flags[carry] = grown

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmap.engine.tiles import Each, Tile, differ, lanes_first, lanes_last
-from jaxmap.graphs import Equation
-from jaxmap.objective.rewrite import FEW_TERMS, is_identity, matrix_product, total
+from jaxmap.compiler.primitives import Equation
+from jaxmap.compiler.rewrite import FEW_TERMS, is_identity, matrix_product, total
+from jaxmap.compiler.tiles import Each, Tile, differ, lanes_first, lanes_last
 
 _SMALL = 2**13  # multiplications for each problem, up to which a call to a matrix routine costs more
 

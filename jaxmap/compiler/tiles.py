@@ -17,10 +17,10 @@ class Tile:
     lanes: int
     on_cpu: bool
     long_axis: float = math.inf  # an array with so long an axis vectorises along it, and has its lanes first
-    one_kernel_bytes: float = math.inf  # a scan that carries so many may become one kernel
+    plain: bool = False  # mapped by `jax.vmap`, which has the lanes first in every array
 
     def is_long(self, shape: Sequence[int]) -> bool:
-        return max(shape, default=0) >= self.long_axis
+        return self.plain or max(shape, default=0) >= self.long_axis
 
     def enter(self, rows: Any) -> Any:
         """An array that leads with the tile's problems, as a `Lanewise` function takes it."""

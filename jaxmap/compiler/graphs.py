@@ -1,25 +1,18 @@
 """Reading and replaying jaxprs, the graphs into which JAX traces a function."""
 
-import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-Equation = Any  # JAX's own annotations of an equation's types are too loose to check against
+from jaxmap.compiler.primitives import Equation, Role, form
+
 Apply = Callable[[Equation, list[Any]], list[Any]]
 
 JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
-ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp complex conj
-    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow
-    is_finite le lgamma log log1p logistic lt max min mul ne neg not one_minus_square or polygamma pow real rem round
-    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub
-    tan tanh xor""".split()  # noqa: SIM905
-)
 
 
 def bind(equation: Equation, inputs: list[Any], **changes: Any) -> list[Any]:
@@ -53,49 +46,50 @@ def retrace(closed: Any, apply: Apply = bind) -> Any:
     return jax.make_jaxpr(lambda *arguments: replay(closed.jaxpr, closed.consts, arguments, apply))(*closed.in_avals)
 
 
-def flat_graph(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
-    """A fresh closed jaxpr of `function` with no nested `jit`, and the tree of its outputs.
-
-    JAX caches traces by function, and would miss a closed-over value that has changed. Hence the new lambda.
-    """
-    closed, shapes = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
-    if any(equation.primitive.name == "jit" for equation in closed.jaxpr.eqns):
-        closed = retrace(closed)
-    return closed, jax.tree.structure(shapes)
-
-
 def is_graph(value: Any) -> bool:
     return isinstance(value, Jaxpr | ClosedJaxpr)
+
+
+def as_closed(graph: Any) -> Any:
+    """jax 0.10 has jaxprs with and without the values of their constants."""
+    return graph if isinstance(graph, ClosedJaxpr) else ClosedJaxpr(graph, ())
+
+
+def inner_graphs(equation: Equation) -> Iterator[Any]:
+    """The closed jaxprs of a loop, a branch or a call."""
+    for value in equation.params.values():
+        for inner in value if isinstance(value, tuple) else (value,):
+            if is_graph(inner):
+                yield as_closed(inner)
 
 
 def equations(graph: Any) -> Iterator[Equation]:
     """Every equation of a jaxpr, those inside loops, branches and calls too."""
     for equation in graph.eqns:
         yield equation
-        for value in equation.params.values():
-            for inner in value if isinstance(value, tuple) else (value,):
-                if is_graph(inner):
-                    yield from equations(inner)
+        for inner in inner_graphs(equation):
+            yield from equations(inner)
 
 
 def primitives(graph: Any) -> set[str]:
     return {equation.primitive.name for equation in equations(graph)}
 
 
-def replace_everywhere(closed: Any, wanted: set[str], apply: Apply) -> Any:
-    """A closed jaxpr with `apply` in charge of the `wanted` primitives, inside loops, branches and calls too."""
+def replace_everywhere(closed: Any, wanted: Callable[[Equation], bool], apply: Apply) -> Any:
+    """A closed jaxpr with `apply` in charge of the `wanted` equations, inside loops, branches and calls too."""
 
     def visit(equation: Equation, inputs: list[Any]) -> list[Any]:
-        if equation.primitive.name in wanted:
+        if wanted(equation):
             return apply(equation, inputs)
         return bind(equation, inputs, **{name: inside(value) for name, value in equation.params.items()})
 
     def inside(value: Any) -> Any:
         if isinstance(value, tuple) and any(map(is_graph, value)):
             return getattr(type(value), "_make", tuple)(map(inside, value))
-        if not is_graph(value) or wanted.isdisjoint(primitives(value)):
+        if not is_graph(value) or not any(map(wanted, equations(value))):
             return value
-        return retrace(value, visit) if isinstance(value, ClosedJaxpr) else retrace(ClosedJaxpr(value, ()), visit).jaxpr
+        replaced = retrace(as_closed(value), visit)
+        return replaced if isinstance(value, ClosedJaxpr) else replaced.jaxpr
 
     return inside(closed)
 
@@ -128,25 +122,6 @@ def pruned(jaxpr: Any) -> Program:
     return Program(list(jaxpr.constvars), list(jaxpr.invars), live_equations(jaxpr)[0], list(jaxpr.outvars))
 
 
-def _depending_on(jaxpr: Any, inputs: Iterable[Any]) -> set[Any]:
-    marked = set(inputs)
-    for equation in jaxpr.eqns:
-        if not marked.isdisjoint(variables(equation.invars)):
-            marked.update(equation.outvars)
-    return marked
-
-
-def moving_variables(jaxpr: Any, parameters: int) -> set[Any]:
-    """Those that may depend on the first so many inputs."""
-    return _depending_on(jaxpr, jaxpr.invars[:parameters])
-
-
-def reached(jaxpr: Any, flags: Sequence[bool]) -> list[bool]:
-    """Which outputs may depend on the flagged inputs."""
-    marked = _depending_on(jaxpr, itertools.compress(jaxpr.invars, flags))
-    return [not isinstance(atom, Literal) and atom in marked for atom in jaxpr.outvars]
-
-
 def scan_counts(equation: Equation) -> tuple[int, int]:
     """How many of a scan's inputs are constants, and how many are carried. The rest have an axis to scan along."""
     body = equation.params["jaxpr"].jaxpr
@@ -154,12 +129,45 @@ def scan_counts(equation: Equation) -> tuple[int, int]:
     return sum(a.aval.ndim == b.aval.ndim for a, b in zip(equation.invars, body.invars, strict=True)) - carried, carried
 
 
-def inlined(equation: Equation, inputs: list[Any]) -> tuple[Any, list[Any]] | None:
-    """The graph that an equation only wraps for the sake of its derivatives, with that graph's inputs."""
-    name, params = equation.primitive.name, equation.params
-    if name in ("custom_jvp_call", "custom_vjp_call", "closed_call"):
-        return params["call_jaxpr"], inputs
-    if name == "custom_linear_solve":
-        lengths = params["const_lengths"]
-        return params["jaxprs"].solve, inputs[sum(lengths[:2]) : sum(lengths[:3])] + inputs[sum(lengths) :]
-    return None
+def while_inputs(equation: Equation, inputs: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """The constants of a `while` loop's condition, those of its body, and what it carries."""
+    first = equation.params["cond_nconsts"]
+    end = first + equation.params["body_nconsts"]
+    return inputs[:first], inputs[first:end], inputs[end:]
+
+
+def called(equation: Equation, inputs: list[Any]) -> tuple[Any, list[Any]]:
+    """The closed jaxpr that gives the value of a call, with that graph's inputs."""
+    assert form(equation).role is Role.CALL
+    if equation.primitive.name == "custom_linear_solve":
+        lengths = equation.params["const_lengths"]
+        return equation.params["jaxprs"].solve, inputs[sum(lengths[:2]) : sum(lengths[:3])] + inputs[sum(lengths) :]
+    (inner,) = inner_graphs(equation)
+    return inner, inputs
+
+
+def has_jax_rule(equation: Equation) -> bool:
+    """Whether this is a function of JAX's, such as `xlogy`, with the derivative rule that is written beside it."""
+    if form(equation).name != "custom_jvp_call":
+        return False
+    function = equation.params["call_jaxpr"].jaxpr.debug_info.func_filename or ""
+    rule = equation.params["jvp_jaxpr_fun"].debug_info.func_filename
+    runs_users_code = "control_flow" in function  # as `custom_root` does
+    return function == rule and function.startswith(JAX_FOLDER) and not runs_users_code
+
+
+def with_argument_of(primitive: str, function: Callable[[], Any]) -> tuple[Any, Any]:
+    """A function's value and, if `primitive` was its last operation, that operation's argument, or else `None`."""
+    closed = jax.make_jaxpr(function)()
+    seen = []
+
+    def apply(equation: Equation, inputs: list[Any]) -> list[Any]:
+        outputs, name = bind(equation, inputs), form(equation).name
+        if name == primitive:
+            seen.append((outputs[0], inputs[0]))
+        elif name == "convert_element_type" and equation.params["new_dtype"].kind == "f":
+            seen.extend([(outputs[0], argument) for result, argument in seen if result is inputs[0]])
+        return outputs
+
+    (value,) = replay(closed.jaxpr, closed.consts, [], apply)
+    return value, next((argument for result, argument in seen if result is value), None)

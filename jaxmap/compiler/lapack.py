@@ -10,19 +10,25 @@ from typing import Any
 
 from jax import lax
 
-from jaxmap.graphs import Equation, bind
+from jaxmap.compiler.graphs import bind, replace_everywhere
+from jaxmap.compiler.primitives import Equation, Role, listed
 
-ROUTINES = {"cholesky", "eig", "eigh", "geqrf", "geqp3", "householder_product", "lu", "ormqr", "qr", "schur", "svd"}
-ROUTINES |= {"triangular_solve"}
 _SAFE_WORK = 8000  # rows * columns * min(rows, columns), over a batch; well under where any routine is spread
 
 
-def in_small_batches(equation: Equation, inputs: list[Any]) -> list[Any]:
-    *batch, rows, columns = inputs[0].shape
-    work = max(math.prod(a.shape[len(batch) :]) for a in inputs) * min(rows, columns)
+def in_small_batches(closed: Any) -> Any:
+    """A closed jaxpr whose LAPACK calls are all safe."""
+    return replace_everywhere(closed, lambda equation: listed(equation).role is Role.LAPACK, _cut)
+
+
+def _cut(equation: Equation, inputs: list[Any]) -> list[Any]:
+    depth = inputs[0].ndim - listed(equation).matrix_axes
+    batch, matrix = inputs[0].shape[:depth], inputs[0].shape[depth:]
+    # A tridiagonal matrix comes as vectors, and its solve takes a few operations for each element.
+    work = max(math.prod(a.shape[depth:]) for a in inputs) * (min(matrix) if len(matrix) == 2 else 8)
     size = 2 ** int(math.log2(max(1, _SAFE_WORK / max(1, work))))
     if math.prod(batch) <= size:
         return bind(equation, inputs)
-    flat = [a.reshape(-1, *a.shape[len(batch) :]) for a in inputs]
+    flat = [a.reshape(math.prod(batch), *a.shape[depth:]) for a in inputs]
     outputs = lax.map(lambda one: bind(equation, one), flat, batch_size=size if size > 1 else None)
     return [y.reshape(*batch, *y.shape[1:]) for y in outputs]

@@ -1,0 +1,78 @@
+"""Tracing with a symbolic number of rows, to learn whether Python's own control flow depends on that number.
+
+JAX raises for `len(y)` or `n > 5` when it cannot tell the answer. But `n == 12` is silently false, `n in {2, 3}` and
+`table.get(n)` find nothing, and `n % 4` is not settled by a few lengths. So those are watched for, on the class of
+symbolic lengths, while the function runs.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+from jax.extend.core import InconclusiveDimensionOperation
+
+_EQUALITIES = ("__eq__", "__ne__", "__bool__")  # the last compares with 0
+_DIVISIONS = ("__mod__", "__rmod__", "__floordiv__", "__rfloordiv__", "__divmod__", "__rdivmod__")
+_QUESTIONS = (*_EQUALITIES, *_DIVISIONS, "__hash__", "__int__")
+# JAX and jaxmap compare and hash shapes to check and to cache, and never to choose what to compute.
+_TRUSTED = ("jax", "jaxlib", "jaxmap")
+_watching = threading.RLock()
+
+
+class LengthMatters(Exception):
+    """The function asked something of its length that has no one answer for all the lengths."""
+
+
+@contextmanager
+def symbolic_length(shortest: int, longest: int) -> Iterator[Any]:
+    """A length that stands for all in this range. At its end, the block raises if that was not enough."""
+    (length,) = jax.export.symbolic_shape("rows", constraints=[f"rows >= {shortest}", f"rows <= {longest}"])
+    kind, thread, asked = type(length), threading.get_ident(), list[str]()
+
+    def watched(name: str) -> Callable[..., Any]:
+        method = getattr(kind, name, lambda _: True)  # with no __bool__, an object is true
+
+        def answer(self: Any, *other: Any) -> Any:
+            caller = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+            if threading.get_ident() == thread and caller not in _TRUSTED and not _is_settled(name, self, *other):
+                asked.append(name)
+            return method(self, *other)
+
+        return answer
+
+    with _watching:
+        originals = {name: vars(kind).get(name) for name in _QUESTIONS}
+        try:
+            for name in originals:
+                setattr(kind, name, watched(name))
+            yield length
+        finally:
+            for name, original in originals.items():
+                if original is None:
+                    delattr(kind, name)
+                else:
+                    setattr(kind, name, original)
+    if asked:
+        raise LengthMatters(asked[0])
+
+
+def _is_settled(question: str, length: Any, other: Any = 0) -> bool:
+    """Whether this is a test of equality, with the same answer at every length."""
+    if question not in _EQUALITIES:
+        return False
+    if other is None or isinstance(other, str):
+        return True
+    if not isinstance(other, int) and not jax.export.is_symbolic_dim(other):
+        return False
+    gap = length - other
+    return not jax.export.is_symbolic_dim(gap) or _is_surely_positive(gap) or _is_surely_positive(-gap)
+
+
+def _is_surely_positive(length: Any) -> bool:
+    try:
+        return bool(length > 0)
+    except InconclusiveDimensionOperation:
+        return False

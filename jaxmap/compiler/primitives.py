@@ -1,0 +1,163 @@
+"""The one table of what the compiler knows about JAX's primitives.
+
+Every rule asks `form` about an equation, and does not go by its name. An equation that is not wholly as the table
+describes it is `UNKNOWN`, and no rule touches it: JAX maps it and evaluates it, and an analysis assumes the worst.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any
+
+Equation = Any  # JAX's own annotations of an equation's types are too loose to check against
+
+
+class Role(Enum):
+    ELEMENTWISE = auto()
+    REDUCTION = auto()  # combines the elements along some axes, which are then gone
+    ALONG_AXES = auto()  # works along some axes, and treats each place on the others alike
+    OWN_RULE = auto()  # each pass that handles it does so by name
+    CONTROL = auto()  # a loop or a branch
+    CALL = auto()  # evaluates a graph once
+    LAPACK = auto()
+    UNKNOWN = auto()
+
+
+@dataclass(frozen=True)
+class Form:
+    role: Role
+    name: str = ""
+    parameters: str = ""  # those that the rules understand, besides `axes`. Any other must be unset
+    holds: Callable[[Equation], bool] = lambda _: True  # what else the rules take for granted
+    axes: str = ""  # the parameter that names the axes along which it works, counted from the front
+    neutral: Any = None  # the element that leaves a reduction as it is. With `None`, a repeated one does so too
+    linear: bool = False  # in its floating-point operands, taken together
+    compares: bool = False  # so a NaN that goes in need not come out
+    takes_scalars: bool = True  # an elementwise operation may have a scalar for any operand
+    own_derivative: bool = False  # it carries a derivative rule, which its graph does not show
+    smooth: bool = True  # JAX is known to have two derivatives of it
+    matrix_axes: int = 2  # of a LAPACK routine's first operand. Those before them are a batch
+    narrow_vectors: bool = False  # jax 0.10 computes atan wrongly in 512-bit vectors, and XLA may build this from it
+
+
+def _has_one_condition(loop: Equation) -> bool:
+    """Under the user's own `vmap`, a `while` loop has one for each element."""
+    return not loop.params["cond_jaxpr"].out_avals[0].shape
+
+
+def _keeps_its_order(reshape: Equation) -> bool:
+    return reshape.params["dimensions"] is None
+
+
+def _only_grows(pad: Equation) -> bool:
+    return all(low >= 0 and high >= 0 for low, high, _ in pad.params["padding_config"])
+
+
+def _names_no_algorithm(product: Equation) -> bool:
+    return isinstance(product.params["precision"], tuple | None)
+
+
+_ROWS = {
+    """abs acosh and asinh atanh bessel_i0e bessel_i1e cbrt ceil cos cosh digamma div erf erf_inv erfc exp exp2 expm1
+    floor imag is_finite lgamma log log1p logistic max min mul not one_minus_square or polygamma pow real rem rsqrt
+    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient tan tanh xor
+    """: Form(Role.ELEMENTWISE),
+    "acos asin atan atan2 complex": Form(Role.ELEMENTWISE, narrow_vectors=True),
+    "add copy neg sub": Form(Role.ELEMENTWISE, linear=True),
+    "add_any select_n": Form(Role.ELEMENTWISE, linear=True, takes_scalars=False),
+    "clamp": Form(Role.ELEMENTWISE, takes_scalars=False),
+    "eq ge gt le lt ne": Form(Role.ELEMENTWISE, compares=True),
+    "conj": Form(Role.ELEMENTWISE, parameters="input_dtype"),
+    "convert_element_type": Form(Role.ELEMENTWISE, parameters="new_dtype weak_type"),
+    "integer_pow": Form(Role.ELEMENTWISE, parameters="y"),
+    "round": Form(Role.ELEMENTWISE, parameters="rounding_method"),
+    #
+    "reduce_sum": Form(Role.REDUCTION, axes="axes", neutral=0, linear=True),
+    "reduce_prod": Form(Role.REDUCTION, axes="axes", neutral=1),
+    "reduce_and reduce_or": Form(Role.REDUCTION, axes="axes"),
+    "reduce_max reduce_min": Form(Role.REDUCTION, axes="axes", compares=True),
+    "argmax argmin": Form(Role.REDUCTION, axes="axes", parameters="index_dtype", compares=True),
+    #
+    "cumsum": Form(Role.ALONG_AXES, axes="axis", parameters="reverse", neutral=0, linear=True),
+    "cummax cummin cumprod": Form(Role.ALONG_AXES, axes="axis", parameters="reverse"),
+    "concatenate": Form(Role.ALONG_AXES, axes="dimension", linear=True),
+    "rev squeeze": Form(Role.ALONG_AXES, axes="dimensions", linear=True),
+    "split": Form(Role.ALONG_AXES, axes="axis", parameters="sizes", linear=True),
+    "stack unstack": Form(Role.ALONG_AXES, axes="axis", linear=True),
+    "sort": Form(Role.ALONG_AXES, axes="dimension", parameters="is_stable num_keys", compares=True),
+    #
+    "broadcast_in_dim": Form(Role.OWN_RULE, parameters="shape broadcast_dimensions", linear=True),
+    "dot_general": Form(
+        Role.OWN_RULE,
+        parameters="dimension_numbers precision preferred_element_type",
+        holds=_names_no_algorithm,
+        neutral=0,
+    ),
+    "dynamic_slice": Form(Role.OWN_RULE, parameters="slice_sizes", linear=True),
+    "gather": Form(
+        Role.OWN_RULE,
+        parameters="dimension_numbers slice_sizes unique_indices indices_are_sorted mode fill_value",
+        linear=True,
+    ),
+    "iota": Form(Role.OWN_RULE, parameters="dtype shape dimension"),
+    "pad": Form(Role.OWN_RULE, parameters="padding_config", holds=_only_grows, linear=True),
+    "reshape": Form(Role.OWN_RULE, parameters="new_sizes dimensions", holds=_keeps_its_order, linear=True),
+    "slice": Form(Role.OWN_RULE, parameters="start_indices limit_indices strides", linear=True),
+    "transpose": Form(Role.OWN_RULE, parameters="permutation", linear=True),
+    #
+    "cond": Form(Role.CONTROL, parameters="branches branches_platforms"),
+    "scan": Form(Role.CONTROL, parameters="jaxpr length reverse unroll num_consts num_carry ft_in ft_out"),
+    "while": Form(
+        Role.CONTROL,
+        parameters="cond_jaxpr cond_nconsts body_jaxpr body_nconsts",
+        holds=_has_one_condition,
+        smooth=False,
+    ),
+    #
+    "closed_call": Form(Role.CALL, parameters="call_jaxpr"),
+    "remat2": Form(Role.CALL, parameters="jaxpr prevent_cse differentiated policy"),
+    "custom_linear_solve": Form(Role.CALL, parameters="jaxprs const_lengths", smooth=False),
+    "custom_jvp_call": Form(
+        Role.CALL, parameters="call_jaxpr jvp_jaxpr_fun num_consts symbolic_zeros", own_derivative=True, smooth=False
+    ),
+    "custom_vjp_call": Form(
+        Role.CALL,
+        parameters="call_jaxpr fwd_jaxpr_thunk bwd out_trees num_consts symbolic_zeros",
+        own_derivative=True,
+        smooth=False,
+    ),
+    #
+    """cholesky cholesky_update eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd
+    symmetric_product triangular_solve tridiagonal
+    """: Form(Role.LAPACK, smooth=False),
+    "lu_pivots_to_permutation tridiagonal_solve": Form(Role.LAPACK, smooth=False, matrix_axes=1),
+}
+TABLE = {name: replace(row, name=name) for names, row in _ROWS.items() for name in names.split()}
+UNKNOWN = Form(Role.UNKNOWN, smooth=False)
+JIT = Form(Role.CALL, "jit")  # its parameters say how to compile it, and never what it computes
+
+_UNDERSTOOD = {name: {row.axes, *row.parameters.split()} for name, row in TABLE.items()}
+
+
+def listed(equation: Equation) -> Form:
+    """The row of an equation's primitive, for a precaution that must hold in whatever form it comes."""
+    return TABLE.get(equation.primitive.name, UNKNOWN)
+
+
+def form(equation: Equation) -> Form:
+    """The equation's row of the table, if the rules understand all of it, and otherwise `UNKNOWN`."""
+    if equation.primitive.name == "jit":
+        return JIT
+    row = listed(equation)
+    if row is UNKNOWN or row.role is Role.LAPACK:  # no rule looks into a LAPACK routine
+        return row
+    understood = _UNDERSTOOD[row.name]
+    if equation.effects or any(value is not None and key not in understood for key, value in equation.params.items()):
+        return UNKNOWN
+    return row if row.holds(equation) else UNKNOWN
+
+
+def named_axes(equation: Equation) -> tuple[int, ...]:
+    """The axes along which a reduction, or an operation along axes, works."""
+    axes = equation.params[listed(equation).axes]
+    return tuple(axes) if isinstance(axes, tuple | list) else (axes,)

@@ -1,0 +1,18 @@
+"""The two routes from a traced function to a compiled program.
+
+The tuned route pads rows, rewrites operations, maps lanes along the last axis and sets XLA's switches. The plain
+route does none of that: it is `jax.vmap` of the function as it was written. It is the judge of the tuned route, and
+takes over where that fails.
+"""
+
+import os
+
+DISAGREES = "did not agree with plain JAX"
+
+
+class TuningFault(Exception):
+    """A tuned program cannot be used. The message completes "The tuned program ..."."""
+
+
+def plain_is_asked_for() -> bool:
+    return os.environ.get("JAXMAP_PLAIN_XLA") == "1"

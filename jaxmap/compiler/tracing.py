@@ -1,0 +1,141 @@
+"""A user's function frozen into a graph, which is the key under which its compiled programs are kept.
+
+Every call traces afresh, so a closed-over value is never stale. Closed-over arrays become arguments, so new
+values in them cost no compilation.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmap.compiler.callbacks import is_callback, mappable
+from jaxmap.compiler.graphs import (
+    Apply,
+    Program,
+    bind,
+    equations,
+    live_equations,
+    primitives,
+    replace_everywhere,
+    replay,
+    retrace,
+)
+from jaxmap.compiler.keys import graph_key
+from jaxmap.compiler.primitives import form
+from jaxmap.compiler.simplify import dropping_constants, is_logaddexp, with_cheaper_rules
+from jaxmap.compiler.snapshots import Snapshot, apart_from_the_user
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A jaxpr of the parameters and then the entries that it `reads`. It equals any that computes the same thing."""
+
+    key: Hashable
+    jaxpr: Any = field(compare=False)
+    outputs: Any
+    reads: tuple[str, ...]
+    x64: bool
+    plain: bool = True  # whether it is replayed just as it was traced
+
+    @property
+    def parameters(self) -> int:
+        return len(self.jaxpr.invars) - len(self.reads)
+
+    @functools.cached_property
+    def has_forward_mode(self) -> bool:
+        """A `custom_vjp`, such as an ODE solver's, has only a reverse mode."""
+        return "custom_vjp_call" not in primitives(self.jaxpr)
+
+    @functools.cached_property
+    def orders(self) -> int:
+        """How many derivatives in the parameters JAX can take, up to two."""
+        known = all(form(equation).smooth or is_logaddexp(equation) for equation in equations(self.jaxpr))
+        return 2 if known or not self.parameters else _tried_orders(self)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Traced:
+    """A function of `(params, data)`, as a pytree whose leaves are the arrays that it closed over."""
+
+    constants: list[Any]
+    graph: Graph = field(metadata={"static": True})
+
+    def __call__(self, params: Any, data: dict[str, Any], *, up_to_a_constant: bool = False) -> Any:
+        graph = self.graph
+        arguments = jax.tree.leaves(params) + [data[name] for name in graph.reads]
+        apply: Apply = bind
+        if not graph.plain:
+            apply = dropping_constants(graph.jaxpr, graph.parameters) if up_to_a_constant else with_cheaper_rules
+        return graph.outputs.unflatten(replay(graph.jaxpr, self.constants, arguments, apply))
+
+
+def tuned(functions: Any) -> Any:
+    """A pytree of traced functions, for the tuned route."""
+
+    def one(function: Traced) -> Traced:
+        return Traced(function.constants, replace(function.graph, plain=False))
+
+    return jax.tree.map(one, functions, is_leaf=lambda value: isinstance(value, Traced))
+
+
+def trace(
+    function: Callable[[Any, Any], Any],
+    params: Any,
+    data: dict[str, Any],
+    *,
+    snapshot: Snapshot | None = None,
+) -> Traced:
+    """Freeze `function`, given the shapes of its arguments. The result needs only the entries that it reads."""
+    moment = snapshot or Snapshot()
+
+    def freeze() -> Traced:
+        closed, shapes = moment.graph(function, params, data)
+        if any(equation.primitive.name == "jit" for equation in closed.jaxpr.eqns):
+            closed = retrace(closed)
+        closed = replace_everywhere(closed, is_callback, mappable)
+
+        kept, needed = live_equations(closed.jaxpr)
+        inputs, split = closed.jaxpr.invars, len(jax.tree.leaves(params))
+        entries = {name: var for name, var in zip(sorted(data), inputs[split:], strict=True) if var in needed}
+        jaxpr = Program(list(closed.jaxpr.constvars), [*inputs[:split], *entries.values()], kept, closed.jaxpr.outvars)
+        # Copies, so that the user may change the originals.
+        constants = [value if isinstance(value, jax.Array) else np.array(value) for value in closed.consts]
+        key, outputs = graph_key(jaxpr, moment), jax.tree.structure(shapes)
+        return Traced(constants, Graph(key, jaxpr, outputs, tuple(entries), jax.enable_x64.value))
+
+    return moment.take(function, freeze)
+
+
+@functools.lru_cache(maxsize=64)
+def _tried_orders(graph: Graph) -> int:
+    jaxpr, split = graph.jaxpr, graph.parameters
+
+    def first(constants: list[Any], point: list[Any], entries: list[Any]) -> Any:
+        def total(point: list[Any]) -> Any:
+            return sum(jnp.sum(y, dtype=float) for y in replay(jaxpr, constants, point + entries))
+
+        return jax.grad(total)(point)
+
+    def second(constants: list[Any], point: list[Any], entries: list[Any]) -> Any:
+        def gradient(point: list[Any]) -> Any:
+            return first(constants, point, entries)
+
+        if graph.has_forward_mode:
+            return jax.jvp(gradient, (point,), (point,))
+        return jax.vjp(gradient, point)[1](point)
+
+    arguments = [[var.aval for var in group] for group in (jaxpr.constvars, jaxpr.invars[:split], jaxpr.invars[split:])]
+    with jax.enable_x64(graph.x64), apart_from_the_user():
+        for orders, derivative in ((2, second), (1, first)):
+            try:
+                jax.make_jaxpr(derivative)(*arguments)
+            except (ValueError, NotImplementedError):  # as JAX says that a primitive has no such derivative
+                continue
+            return orders
+    return 0

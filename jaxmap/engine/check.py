@@ -1,0 +1,120 @@
+"""The check of a tuned program on its first use, against the user's untouched functions on their real rows."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmap.compiler import xla
+from jaxmap.compiler.padding import ROW_COUNT
+from jaxmap.compiler.routes import DISAGREES, TuningFault
+from jaxmap.compiler.runtime import precision
+from jaxmap.engine.feed import Feed
+from jaxmap.engine.kernels import Kernel
+from jaxmap.engine.program import Common, Inputs
+from jaxmap.model import Model
+from jaxmap.objective.posterior import Posterior, trace_posterior
+from jaxmap.objective.problem import Problem
+from jaxmap.objective.support import Support
+from jaxmap.objective.witness import Expected, Witness, in_the_box, judge
+from jaxmap.solvers.answer import Answer
+from jaxmap.status import Status
+
+Quantities = Callable[[Problem, Any], Expected]
+_FEW = 3  # problems of each kind
+_NUDGES = 8
+_MANY = 32  # beside the fits of so many problems, one more step for a few costs little
+
+
+class Checker:
+    """One part's model on the plain route, in one precision and on one device. Threads may share it."""
+
+    def __init__(self, model: Model, support: Support, feed: Feed, device: Any) -> None:
+        self.model, self.support, self.feed, self.device = model, support, feed, device
+        self._lock = threading.Lock()
+        self._references: dict[Any, tuple[Posterior, Any]] = {}
+
+    def fit(self, kernel: Kernel, common: Common, inputs: Inputs, answer: Answer, witness: Witness) -> bool:
+        """Where some problems converged and, for the sake of those that did not, where they began.
+
+        The end of a failed fit is no place to compare, since rounding may be all that is left there.
+        """
+        converged = answer.status == Status.CONVERGED
+        good, failed = self.sample(inputs.data, converged, answer.status != Status.NON_FINITE)
+        judged = self.compare(in_the_box, common.shared, inputs.data, inputs.start, witness, good)
+        if len(failed) or len(converged) >= _MANY:
+            rows = np.concatenate([good, failed])
+            few = jax.tree.map(lambda a: a[rows], inputs)._replace(max_steps=np.zeros(len(rows), np.int32))
+            _, witness = kernel.witnessed(common._replace(search_steps=np.int32(0)), few)
+            judged |= self.compare(in_the_box, common.shared, few.data, few.start, witness, np.arange(len(rows)))
+        return judged
+
+    def sample(self, data: dict[str, np.ndarray], good: np.ndarray, usable: np.ndarray) -> tuple[np.ndarray, ...]:
+        """A few problems that are `good` and a few that are not. Each length compiles, so all have the same one."""
+        alike = np.ones(len(good), bool)
+        if ROW_COUNT in data:  # the most padded of the usable problems
+            lengths = data[ROW_COUNT]
+            alike = lengths == lengths[usable | ~usable.any()].min()
+        kinds = np.flatnonzero(alike & good), np.flatnonzero(alike & ~good)
+        return tuple(rows[np.linspace(0, len(rows) - 1, min(_FEW, len(rows)), dtype=int)] for rows in kinds)
+
+    def compare(
+        self,
+        quantities: Quantities,
+        shared: dict[str, Any],
+        data: dict[str, np.ndarray],
+        starts: np.ndarray,
+        witness: Witness,
+        rows: np.ndarray,
+    ) -> bool:
+        """Raises `TuningFault`, or says whether these rows of a chunk were enough to judge its program."""
+        feed, judged = self.feed, False
+        for row in rows:
+            length = int(data[ROW_COUNT][row]) if ROW_COUNT in data else None
+            with precision(feed.dtype), jax.default_device(self.device), np.errstate(all="ignore"):
+                real = feed.form.real_rows(data, row)
+                entries = shared | {name: np.asarray(a, feed.examples[name].dtype) for name, a in real.items()}
+                expected_at = self._reference(quantities, length, entries, starts[row].astype(feed.dtype))
+                seen = jax.tree.map(lambda a, row=row: a[row], witness)
+                has_nan = np.isnan(seen.value) and any(np.isnan(np.asarray(a)).any() for a in entries.values())
+                wrong, finite = judge(seen, expected_at, 0, has_nan, np)
+                if wrong and judge(seen, expected_at, _NUDGES, has_nan, np)[0]:
+                    raise TuningFault(DISAGREES)
+            judged |= bool(finite) and (length is None or length < feed.form.width)
+        return judged
+
+    def _reference(
+        self, quantities: Quantities, length: int | None, entries: dict[str, Any], start: np.ndarray
+    ) -> Callable[[np.ndarray], Expected]:
+        """`quantities` of one problem, at each of some points."""
+        with self._lock:
+            if (quantities, length) not in self._references:
+                posterior = self._untouched(length)
+                if not posterior.reads <= entries.keys():
+                    raise TuningFault(DISAGREES)
+                point = np.zeros(posterior.coordinates.size, start.dtype)
+                executable = xla.compiled(
+                    lambda posterior, entries, start, point: quantities(Problem(posterior, entries, start), point),
+                    (posterior, entries, start, point),
+                    self.device.platform,
+                    plain=True,
+                )
+                self._references[quantities, length] = posterior, executable
+            posterior, executable = self._references[quantities, length]
+
+        def expected_at(points: np.ndarray) -> Expected:
+            each = [executable(posterior, entries, start, point) for point in points]
+            return jax.tree.map(lambda *arrays: np.stack(arrays), *each)
+
+        return expected_at
+
+    def _untouched(self, length: int | None) -> Posterior:
+        feed = self.feed if length is None else self.feed.unpadded(length)
+        tracer = functools.partial(feed.trace, params=self.support.layout.example(feed.dtype))
+        try:
+            return jax.device_put(trace_posterior(self.model, self.support, None, tracer), self.device)
+        except Exception as error:  # it ran when padded. The plain route will say why it does not run on real rows
+            raise TuningFault(DISAGREES) from error

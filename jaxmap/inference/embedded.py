@@ -1,0 +1,136 @@
+"""Fitting inside the user's own program, for `mode`. Under `vmap` the problems run in lanes.
+
+Nothing can be compiled once that program runs. So a batch carries both routes: a few of its problems are checked in
+every run, and if the tuned route is wrong about one, the plain route fits them all.
+"""
+
+import contextlib
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxmap.compiler.tracing import tuned
+from jaxmap.engine.attempts import Attempt
+from jaxmap.engine.program import Fit, Inputs, witness_of
+from jaxmap.engine.sizing import FEWEST_LANES, Sizes, choose_sizes
+from jaxmap.objective.posterior import Posterior
+from jaxmap.objective.problem import Problem
+from jaxmap.objective.witness import Witness, in_the_box, judge
+from jaxmap.options import Options
+from jaxmap.status import Status
+
+_CHECKED, _NUDGES = 3, 2
+
+
+class _Batch(NamedTuple):
+    shared: dict[str, Any]
+    own: dict[str, Any]
+    starts: Array
+
+
+class _Ends(NamedTuple):
+    """A row for each problem."""
+
+    witness: Witness  # which holds its last point and its whitener
+    status: Array
+
+
+def in_program_solver(
+    attempts: tuple[Attempt, ...], tolerance: float, max_steps: int | None, seed: int, plain: bool, device: Any
+) -> Any:
+    """A function of one problem that gives its point and whitener, and its status."""
+    plan = _Plan(attempts, Options(tolerance=tolerance, max_steps=max_steps, seed=seed))
+    one_lane = Sizes(1, 1, 1, device.platform == "cpu", plain=True)
+
+    # JAX may trace these two long after `mode` has returned, so each turns TF32 off for itself.
+    @jax.default_matmul_precision("highest")
+    def solve_one(posterior: Posterior, data: dict[str, Any], start: Array) -> Any:
+        ends = plan.fit(posterior, _Batch(data, {}, start[None]), one_lane)
+        return jax.tree.map(lambda a: a[0], _outputs(ends))
+
+    @jax.default_matmul_precision("highest")
+    def solve_batch(count: int, batched: Any, posterior: Posterior, data: dict[str, Any], start: Array) -> Any:
+        if any(jax.tree.leaves(batched[0])):  # the model closes over a mapped value
+            axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
+            return _all_batched(jax.vmap(solve_one, axes)(posterior, data, start))
+        own = {name: value for name, value in data.items() if batched[1][name]}
+        shared, size = {name: value for name, value in data.items() if name not in own}, start.shape[-1]
+        batch = _Batch(shared, own, jnp.broadcast_to(start, (count, size)))
+        sizes = choose_sizes(posterior.functions, size, sum(a.size for a in own.values()) // count, count, device)
+        sizes = sizes.at_most(2 ** (count - 1).bit_length(), sizes.capacity)
+
+        if not plain and count >= FEWEST_LANES:  # a smaller batch would gain less than the check costs
+            with contextlib.suppress(Exception):  # if the model is to blame, the plain route raises it again
+                ends = plan.fit(tuned(posterior), batch, replace(sizes, plain=False))
+                wrong = _is_wrong(posterior, batch, ends)
+                return _all_batched(_outputs(plan.fit(posterior, batch, one_lane, ends, wrong)))
+        return _all_batched(_outputs(plan.fit(posterior, batch, sizes)))
+
+    solve = jax.custom_batching.custom_vmap(solve_one)
+    solve.def_vmap(solve_batch)
+    return solve
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """Attempts that differ only in their steps, so that one program makes them all."""
+
+    attempts: tuple[Attempt, ...]
+    options: Options
+
+    def fit(self, posterior: Posterior, batch: _Batch, sizes: Sizes, ends: Any = None, wanted: Any = True) -> _Ends:
+        """If it is not `wanted`, this costs nothing and gives back the `ends`."""
+        count, attempts, max_steps = len(batch.starts), self.attempts, self.options.max_steps
+        program = Fit(attempts[0].search, attempts[0].finish, False, replace(sizes, capacity=count))
+        common = attempts[0].common(posterior, batch.shared, self.options, None)
+        search_steps = jnp.array([attempt.search_steps for attempt in attempts], jnp.int32)
+        allowed = jnp.array([attempt.max_steps(self.options) for attempt in attempts], jnp.int32)
+
+        def attempt(carry: Any) -> Any:
+            index, ends, spent, failing = carry
+            ids, todo = jnp.nonzero(failing, size=count - count % -sizes.lanes)[0], failing.sum(dtype=jnp.int32)
+            left = allowed[index] - spent * bool(max_steps)
+            inputs = jax.tree.map(lambda a: a[ids], Inputs(batch.own, batch.starts, left))
+            given = common._replace(search_steps=search_steps[index])
+            endings = program.endings(given, inputs, todo)
+            answers = program.answers(given, inputs, endings, todo)
+
+            ids = jnp.where(jnp.arange(len(ids)) < todo, ids, count)
+            found = _Ends(witness_of(endings, answers), answers.status)
+            ends = jax.tree.map(lambda old, new: old.at[ids].set(new, mode="drop"), ends, found)
+            spent = spent.at[ids].add(answers.steps, mode="drop")
+            settled = (ends.status == Status.CONVERGED) | (ends.status == Status.NON_FINITE)
+            return index + 1, ends, spent, ~settled & (spent < (max_steps or np.inf))
+
+        if ends is None:
+            points = jnp.zeros((count, posterior.coordinates.size), batch.starts.dtype)
+            whiteners = points[:, None] * points[..., None] if program.finish.dense else None
+            ends = _Ends(Witness(points, points[:, 0], points, points, whiteners), jnp.zeros(count, jnp.int8))
+        start = 0, ends, jnp.zeros(count, jnp.int32), jnp.full(count, wanted)
+        return lax.while_loop(lambda carry: (carry[0] < len(attempts)) & carry[-1].any(), attempt, start)[1]
+
+
+def _is_wrong(posterior: Posterior, batch: _Batch, ends: _Ends) -> Array:
+    """Whether the untouched model differs where the first few problems converged, or else where the first ended."""
+    converged = ends.status == Status.CONVERGED
+    rows = jnp.nonzero(converged, size=_CHECKED, fill_value=jnp.argmax(converged))[0]
+
+    def one(own: dict[str, Any], start: Array, witness: Witness) -> Array:
+        data = batch.shared | own
+        has_nan = jnp.array([False, *(jnp.isnan(data[name]).any() for name in posterior.hide_nan)]).any()
+        expected_at = jax.vmap(lambda z: in_the_box(Problem(posterior, data, start), z))
+        return judge(witness, expected_at, _NUDGES, has_nan, jnp)[0]
+
+    return jax.vmap(one)(*jax.tree.map(lambda a: a[rows], (batch.own, batch.starts, ends.witness))).any()
+
+
+def _outputs(ends: _Ends) -> Any:
+    return (ends.witness.value_at, ends.witness.root), ends.status
+
+
+def _all_batched(outputs: Any) -> tuple[Any, Any]:
+    return outputs, jax.tree.map(lambda _: True, outputs)
