@@ -9,6 +9,11 @@ from jaxmap.compiler.routes import TuningFault
 DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
+def slow_but(cases, *quick):
+    """Cases for `parametrize`, of which only these few run by default."""
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
+
+
 @pytest.fixture(autouse=True)
 def tuning_faults(monkeypatch):
     """The plain route would hide a fault of the tuned one, so any fails its test. One that expects some clears them."""

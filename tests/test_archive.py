@@ -37,6 +37,7 @@ def sample():
 
 
 @pytest.mark.parametrize("mapped_from", [0, 2**26])
+@pytest.mark.slow
 def test_a_result_comes_back_whole(tmp_path, monkeypatch, mapped_from):
     monkeypatch.setattr(archive, "_MAPPED", mapped_from)
     result = sample()

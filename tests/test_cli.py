@@ -213,6 +213,7 @@ def test_a_model_in_python(run):
     assert_allclose(run(table, config)[2][["level[0]", "level[1]"]], [[2, 5]])
 
 
+@pytest.mark.slow
 def test_the_program_does_not_compile_twice(run, tmp_path):
     run()
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "PYTHONPATH": str(CONFIGS.parent)}
@@ -238,6 +239,7 @@ def learned(printed, name):
 
 
 @pytest.mark.parametrize("name", [path.stem for path in sorted(CONFIGS.glob("*.toml"))])
+@pytest.mark.slow
 def test_the_examples_find_what_was_simulated(run, capsys, name):
     assert main(["fit", str(CONFIGS / f"{name}.toml")]) == 0
     fits, printed = pd.read_csv(f"{name}_fits.csv"), capsys.readouterr().out
@@ -250,6 +252,7 @@ def test_the_examples_find_what_was_simulated(run, capsys, name):
         assert learned(printed, "noise")[0] == pytest.approx(0.15, rel=0.1)
 
 
+@pytest.mark.slow
 def test_theoph(run, data_folder):
     reference = json.loads((data_folder / "grouped" / "reference.json").read_text("utf-8"))["Theoph"]
     config = f'by = "Subject"\nmodel = "conc ~ {reference["model"]}"\n[parameters]\nlKe = -2.5\nlKa = 0.5\nlCl = -3'
@@ -267,6 +270,7 @@ learn = { beta = "real", c = "positive_definite", sigma = "positive" }
 """
 
 
+@pytest.mark.slow
 def test_sleepstudy(run, data_folder):
     code, printed, _ = run("", SLEEPSTUDY, "--data", data_folder / "grouped" / "sleepstudy.csv")
     assert code == 0
@@ -284,6 +288,7 @@ options.quadrature = 1
 """
 
 
+@pytest.mark.slow
 def test_batting(run, data_folder):
     _, printed, fits = run("", BATTING, "--data", data_folder / "batting" / "batting.csv.gz")
     assert_allclose(

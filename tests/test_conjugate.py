@@ -39,6 +39,7 @@ def test_normal_mean():
     assert conjugate.normal_mean([], noise_scale=1, prior_scale=np.inf).status == Status.NOT_IDENTIFIED
 
 
+@pytest.mark.slow
 def test_normal_with_unknown_variance():
     def log_prior(p, d):
         return jax_stats.norm.logpdf(p["mean"], 1, jnp.sqrt(p["variance"] / 2)) + priors.InverseGamma(3, 4).log_density(
@@ -58,6 +59,7 @@ def test_normal_with_unknown_variance():
     )
 
 
+@pytest.mark.slow
 def test_beta_binomial():
     k, a = np.array([[3], [0], [10], [0], [11]]), np.array([2, 1, 2, 0.5, 1])
     closed = conjugate.beta_binomial(k, 10, alpha=a, beta=1)
@@ -75,6 +77,7 @@ def test_gamma_poisson():
     assert_allclose(closed.log_evidence[:3], stats.nbinom(a, 3 / 5).logpmf(k[:, 0])[:3])
 
 
+@pytest.mark.slow
 def test_dirichlet_multinomial():
     def multinomial(p, d):
         return special.gammaln(d["y"].sum() + 1) + jnp.sum(special.xlogy(d["y"], p) - special.gammaln(d["y"] + 1))

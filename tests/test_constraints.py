@@ -35,6 +35,7 @@ def test_boxes_match_bounded_least_squares(dtype):
         assert_allclose(result.std_errors[i, free] ** 2, np.diag(np.linalg.inv(x[i][:, free].T @ x[i][:, free])), 1e-4)
 
 
+@pytest.mark.slow
 def test_exact_data_with_modes_on_unloaded_edges():
     x = np.random.default_rng(0).normal(size=(50, 10, 4))
     truth = np.array([0, 1.5, 0, 2])
@@ -75,6 +76,7 @@ def test_simplex():
     assert_allclose(fit_batch(model, {"n": counts}, jacobian=True).params, (counts + 1) / (total + 3), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_ordered_is_isotonic_regression():
     y = np.random.default_rng(0).normal(np.arange(6) / 2, 1, (100, 6))
     model = Model(lambda x, d: stats.norm.logpdf(d["y"], x), init=np.arange(6.0), constraints=jaxmap.ordered)
@@ -85,6 +87,7 @@ def test_ordered_is_isotonic_regression():
     assert_allclose(result.std_errors[~result.at_bound], 1)
 
 
+@pytest.mark.slow
 def test_positive_definite_covariance():
     y = np.random.default_rng(0).multivariate_normal([0, 0], [[4e6, 1], [1, 1e-6]], 30)
     model = Model(
@@ -98,6 +101,7 @@ def test_positive_definite_covariance():
     assert_allclose(fit(model, {"y": y}, jacobian=True, fixed={}).log_likelihood, result.log_likelihood, atol=1.5)
 
 
+@pytest.mark.slow
 def test_the_nearest_semidefinite_matrix():
     target = np.random.default_rng(0).normal(size=(200, 3, 3))
     target = target + target.mT + np.eye(3)
@@ -111,6 +115,7 @@ def test_the_nearest_semidefinite_matrix():
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(40, 8), (12, 20)])
+@pytest.mark.slow
 def test_lasso_matches_scikit_learn(rows, columns):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(40, rows, columns)) + 0.7 * rng.normal(size=(40, rows, 1))

@@ -103,6 +103,7 @@ def test_extreme_arguments():
         assert_allclose(likelihoods.NegativeBinomial(identity, size=size)(7.0, {"y": 12}), float(exact), rtol=1e-13)
 
 
+@pytest.mark.slow
 def test_count_regressions_match_statsmodels():
     rng = np.random.default_rng(0)
     x = np.c_[np.ones(300), rng.normal(size=300)]
@@ -120,6 +121,7 @@ def test_count_regressions_match_statsmodels():
     assert_allclose([result.params, result.std_errors], [expected.params, expected.bse], rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_student_t_with_every_argument_a_parameter():
     y = stats.t(4, 10, 3).rvs(400, random_state=0)
     family = likelihoods.StudentT(lambda p, d: p["loc"], df="df", scale="scale")

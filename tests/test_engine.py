@@ -96,6 +96,7 @@ def test_mode_lowers_for_cuda_with_tf32_off(transform, monkeypatch):
     assert all("HIGHEST" in line for line in products)
 
 
+@pytest.mark.slow
 def test_the_program_and_the_copies_for_a_gpu_give_the_same_answers(monkeypatch):
     def log_likelihood(p, d):
         level = jax.lax.scan(lambda level, _: (level * p[1], level), p[0], length=len(T))[1]

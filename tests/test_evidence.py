@@ -27,10 +27,12 @@ def test_the_evidence_is_exact_for_a_linear_gaussian_model():
 @pytest.mark.parametrize(
     ("prior", "init"), [(priors.LogNormal(1, 2), 1.0), (priors.Dirichlet([4000, 5000, 9000]), np.full(3, 1 / 3))]
 )
+@pytest.mark.slow
 def test_a_prior_alone_integrates_to_one(prior, init):
     assert fit(Model(lambda p, d: 0.0, prior, init=init)).log_evidence == pytest.approx(0, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_evidence_of_a_covariance_matrix():
     def wishart(c, d):
         constant = 4000 * np.log(2) + special.multigammaln(2000.0, 2)
@@ -58,6 +60,7 @@ def test_a_variance_and_its_collapse(tau):
     assert_allclose(collapsed.fit.params, 0, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_quadrature_removes_the_bias_of_laplaces_method():
     rng = np.random.default_rng(0)
     k = rng.binomial(8, rng.beta(2, 5, 4000))
@@ -94,6 +97,7 @@ def test_a_failed_problem_is_reported():
     assert empirical_bayes(POOLED, {"y": y}, where=y[:, 0] < 9, **arguments).converged
 
 
+@pytest.mark.slow
 def test_a_singular_covariance():
     rng = np.random.default_rng(0)
     y = rng.normal(size=(60, 1)) * [2, 1] + 0.7 * rng.normal(size=(60, 2))
@@ -123,6 +127,7 @@ def test_bad_input(arguments, message):
         )
 
 
+@pytest.mark.slow
 def test_dyestuff(data_folder):
     learn, results = {"mu": None, "tau": positive, "sigma": positive}, []
     for name in ("Dyestuff", "Dyestuff2"):
@@ -143,6 +148,7 @@ def test_dyestuff(data_folder):
         (None, [-1.39923, -0.9914, -1.12782, -1.57947, 0.64752, 183.966738]),
     ],
 )
+@pytest.mark.slow
 def test_cbpp(data_folder, quadrature, expected):
     def risk(u, d):
         return special.expit(d["beta"][0] + d["beta"].at[0].set(0)[d["period"] - 1] + u)

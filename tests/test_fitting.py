@@ -54,6 +54,7 @@ def test_normal_mean_matches_its_closed_form(dtype):
 
 @pytest.mark.parametrize("family", ["logistic", "poisson"])
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.slow
 def test_regressions_in_raw_units_agree_with_statsmodels(family, dtype):
     rng = np.random.default_rng(1)
     x = rng.normal([1, 45, 6e4, 2005, 2e-4], [0, 12, 2e4, 6, 1e-4], (6, 400, 5))
@@ -85,6 +86,7 @@ def test_a_nan_harms_no_neighbour():
     assert_array_equal(result.covariance[others], clean.covariance[others])
 
 
+@pytest.mark.slow
 def test_a_nan_that_a_comparison_would_swallow_is_seen():
     y = np.array([[1, 0, 1, 1], [1, 0, np.nan, 1]])
 
@@ -161,6 +163,7 @@ def test_multistart_takes_the_highest_mode_and_counts_them():
     assert_array_equal(fit_batch(model, data, starts=12, seed=3).params, drawn.params)
 
 
+@pytest.mark.slow
 def test_hopeless_problems_are_given_up_early_and_never_blamed_on_their_data():
     def response(p, d):
         return p["low"] + (p["high"] - p["low"]) / (1 + (np.logspace(-3, 2, 8) / p["middle"]) ** p["slope"])
@@ -185,6 +188,7 @@ def test_max_steps_and_skipped_errors():
     assert "skipped" in bare.summary()
 
 
+@pytest.mark.slow
 def test_a_model_with_only_a_reverse_derivative():
     def predict(k, data):
         return odeint(lambda y, t, k: -k * y, 1.0, data["t"], k)

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import jaxmap
 from jaxmap import Model, Status, fit, fit_batch, fit_groups, likelihoods, priors
+from tests.conftest import slow_but
 
 
 def minimise(f, init, data=None, constraints=None, **options):
@@ -91,6 +92,7 @@ def test_jacobian():
     check(fit(model, jacobian=True), 1.5, 1.5 / np.sqrt(3))
 
 
+@pytest.mark.slow
 def test_errors_are_in_the_users_units():
     model = Model(lambda p, d: stats.binom.logpmf(d["k"], 10, p), init=0.5, constraints=jaxmap.interval(0, 1))
     result = fit_batch(model, {"k": [2, 0, 10]})
@@ -123,7 +125,7 @@ def test_start_at_the_mode():
 
 
 @pytest.mark.parametrize("mean", [lambda p: p[0] + p[1], lambda p: p[0] * p[1], lambda p: (p[0] - 1e6) * (p[1] + 1e6)])
-@pytest.mark.parametrize("structured", [False, True])
+@pytest.mark.parametrize("structured", slow_but([False, True], False))
 def test_flat_direction(mean, structured):
     plain = lambda p, d: stats.norm.logpdf(d["y"], mean(p))  # noqa: E731
     model = Model(likelihoods.Normal(lambda p, d: mean(p), scale=1) if structured else plain, init=np.ones(2))
@@ -163,6 +165,7 @@ def test_separation():
 
 @pytest.mark.parametrize("structured", [False, True])
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.slow
 def test_separated_logistic_regressions(structured, dtype):
     rng = np.random.default_rng(1)
     x, y = rng.normal(size=(400, 8)), rng.integers(2, size=(400, 8))
@@ -203,6 +206,7 @@ def test_padding(pad):
 
 
 @pytest.mark.parametrize("mix", [lambda y: y.mean(), len, lambda y: jnp.median(y)])
+@pytest.mark.slow
 def test_rows_that_mix(mix):
     model = Model(lambda mu, d: stats.norm.logpdf(d["y"], mu * mix(d["y"])), init=0.0)
     y, group = np.array([1.0, 5, 2, 4, 9, 3, 8, 6]), np.array([0, 1, 0, 1, 1, 0, 1, 1])

@@ -104,6 +104,7 @@ def test_results_too_large_for_memory_are_refused_at_once_or_go_to_disk(undistur
 
 
 @pytest.mark.parametrize(("kind", "member"), [(signal.SIGKILL, 3), (signal.SIGKILL, 70), (signal.SIGINT, 25)])
+@pytest.mark.slow
 def test_a_killed_run_resumes(undisturbed, environment, fitted, tmp_path, kind, member):
     command = [sys.executable, "-m", "tests.large_job", tmp_path, str(int(kind)), str(member)]
     # A shell that runs the tests in the background has them ignore Ctrl-C.
@@ -156,6 +157,7 @@ def test_a_checkpoint_of_anything_else_is_never_reused(fitted, tmp_path):
             assert_same(result, fit(**{"y": y} | change))
 
 
+@pytest.mark.slow
 def test_a_change_in_outside_code_is_seen(fitted, tmp_path):
     gain = [1.0]
 
@@ -182,6 +184,7 @@ assert used == set(jax.devices())
 """
 
 
+@pytest.mark.slow
 def test_three_devices(undisturbed, environment, tmp_path):
     subprocess.run([sys.executable, "-c", THREE_DEVICES, tmp_path / "fits.npz"], check=True, timeout=300)
     assert_same(jaxmap.load(tmp_path / "fits.npz"), undisturbed)
@@ -203,18 +206,20 @@ def test_chunks_shrink_when_a_device_runs_out_of_memory(undisturbed, monkeypatch
 
 def test_a_bounded_number_of_chunks_is_in_flight(undisturbed, fitted):
     class Counting(ThreadPoolExecutor):
-        futures, most = (), 0
+        futures, most, lock = (), 0, threading.Lock()
 
         def submit(self, *arguments):
-            self.futures = [*(future for future in self.futures if not future.done()), super().submit(*arguments)]
-            self.most = max(self.most, len(self.futures))
-            return self.futures[-1]
+            with self.lock:
+                self.futures = [*(future for future in self.futures if not future.done()), super().submit(*arguments)]
+                self.most = max(self.most, len(self.futures))
+                return self.futures[-1]
 
     with Counting(1) as executor:
         assert_same(fit(executor=executor), undisturbed)
     assert executor.most <= 2
 
 
+@pytest.mark.slow
 def test_a_pool_of_processes_that_loses_its_worker(undisturbed, environment, tmp_path, monkeypatch):
     class Doomed(ProcessPoolExecutor):
         parcels = 0
@@ -258,6 +263,7 @@ def client(environment):
 
 
 @pytest.mark.xdist_group("dask")
+@pytest.mark.slow
 def test_a_dask_worker_is_killed(undisturbed, client, monkeypatch):
     read, first, victim = job.Job.read, threading.Lock(), min(client.run(os.getpid).values())
 
@@ -286,6 +292,7 @@ learn.tau = "positive"
 
 
 @pytest.mark.xdist_group("dask")
+@pytest.mark.slow
 def test_empirical_bayes_from_the_command_line_on_a_cluster(client, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(answers, "_ON_DISK", 0)

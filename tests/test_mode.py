@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import jaxmap
 from jaxmap import Model, Status, fit, mode, priors
+from tests.conftest import slow_but
 
 T = np.linspace(0, 3, 8)
 
@@ -25,7 +26,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", slow_but(MODELS, "smooth"))
 def test_derivatives_match_finite_differences(name):
     model, x = MODELS[name], np.append(Y + 0.09 * (name == "lasso"), 0.1)
 

@@ -7,6 +7,8 @@ import pytest
 
 from benchmarks.nist import digits, solve
 
+pytestmark = pytest.mark.slow
+
 NONLINEAR = """Misra1a Chwirut2 Chwirut1 Lanczos3 Gauss1 Gauss2 DanWood Misra1b Kirby2 Hahn1 Nelson MGH17 Lanczos1
 Lanczos2 Gauss3 Misra1c Misra1d Roszman1 ENSO MGH09 Thurber BoxBOD Rat42 MGH10 Eckerle4 Rat43 Bennett5"""
 

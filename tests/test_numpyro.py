@@ -69,6 +69,7 @@ def auto_delta(function, data):
 
 
 @pytest.mark.parametrize("function", CASES)
+@pytest.mark.slow
 def test_agrees_with_auto_delta(function):
     data = CASES[function]
     result, (expected, log_posterior) = (
@@ -93,6 +94,7 @@ def test_a_batch_with_its_own_bounds_and_a_lasso():
     assert_allclose([result.params["a"], result.params["b"]], [[3, 2, 0.1], [2, 2, 0]], atol=1e-9)
 
 
+@pytest.mark.slow
 def test_the_jacobian_enters_only_when_asked_for():
     model = jaxmap.from_numpyro(lambda: numpyro.sample("x", dist.Gamma(3, 2)), {})
     assert_allclose([jaxmap.fit(model, jacobian=flag).params["x"] for flag in (False, True)], [1, 1.5], rtol=1e-6)

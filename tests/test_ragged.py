@@ -80,6 +80,7 @@ def test_a_thousand_lengths_take_a_few_compilations(compilations):
     assert_allclose(result.std_errors, np.bincount(group) ** -0.5)
 
 
+@pytest.mark.slow
 def test_a_mask_with_shared_rows_and_estimated_noise():
     rng = np.random.default_rng(0)
     x, y, mask = np.arange(9.0), rng.normal(size=(30, 9)), rng.uniform(size=(30, 9)) < 0.7

@@ -12,6 +12,8 @@ from numpy.testing import assert_allclose
 import jaxmap
 from jaxmap import Model, Status, fit_batch, fit_groups, likelihoods, priors
 
+pytestmark = pytest.mark.slow
+
 
 def pasilla(folder):
     counts = pd.read_csv(folder / "counts" / "pasilla_gene_counts.tsv", sep="\t", index_col=0)

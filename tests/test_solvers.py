@@ -15,6 +15,7 @@ import jaxmap
 from jaxmap import Model, Status, fit, fit_batch, likelihoods, priors, solvers
 from jaxmap.engine.attempts import SOLVERS
 from jaxmap.mixtures import GaussianMixture
+from tests.conftest import slow_but
 
 T = np.linspace(0, 3, 12)
 CURVE = Model(
@@ -33,7 +34,7 @@ EVERY = SOLVERS | {"auto": "auto", "cg_steps": solvers.NewtonCG(), "sgd": SCHEDU
 EVERY |= {"optax_lbfgs": optax.lbfgs(), "diverging": optax.sgd(1e6)}
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", slow_but(EVERY, "auto", "lbfgs"))
 def test_contract(name):
     result = fit_batch(CURVE, {"y": Y}, solver=EVERY[name])
     assert result.status.tolist() == [0] * 5 + [Status.NON_FINITE] + [0] * 18
@@ -50,6 +51,7 @@ def test_contract(name):
 
 
 @pytest.mark.parametrize("name", ["bfgs", "lbfgs", "cg", "jax_scipy_bfgs", "cg_steps"])
+@pytest.mark.slow
 def test_a_search_gets_there_itself_and_no_false_mode_is_believed(name):
     def f(x, d):
         bowl = 100 * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2
@@ -70,6 +72,7 @@ def test_an_equal_optimiser_does_not_recompile_and_another_does(compilations):
     assert fit(model, solver=optax.sgd(0.125), max_steps=2).params == pytest.approx(0.75)
 
 
+@pytest.mark.slow
 def test_annealing_leaves_local_modes():
     centres = np.random.default_rng(0).uniform(-4, 4, (40, 2))
     model = Model(lambda x, d: 10 * jnp.cos(2 * np.pi * (x - d["c"])) - (x - d["c"]) ** 2, init=np.zeros(2))
@@ -82,6 +85,7 @@ def chain(x, d):
 
 
 @pytest.mark.parametrize(("size", "solver"), [(100_000, "auto"), (100_000, "lbfgs"), (400, "auto")])
+@pytest.mark.slow
 def test_large_problems(size, solver):
     rng = np.random.default_rng(0)
     y, unit = rng.normal(size=size), 10 ** rng.uniform(-3, 3, size) if solver == "auto" else np.ones(size)
@@ -96,6 +100,7 @@ def test_large_problems(size, solver):
         assert "skipped" in result.summary()
 
 
+@pytest.mark.slow
 def test_a_large_problem_with_one_flat_direction_or_with_bounds():
     size = 5000
     y = np.random.default_rng(0).normal(size=size)
@@ -114,6 +119,7 @@ def outside(function, like, *arguments):
 
 
 @pytest.mark.parametrize("unit", [1e-7, 1e5])
+@pytest.mark.slow
 def test_numerical_derivatives(unit):
     def in_scipy(p, y):
         assert p.dtype == np.float64
@@ -171,6 +177,7 @@ def test_em_reports_a_step_that_lowers_the_posterior():
         fit(LINKAGE, {"n": [125, 18, 20, 34]}, solver=solvers.EM(hidden_count, lambda x, d: d["n"]))
 
 
+@pytest.mark.slow
 def test_a_mixture_matches_scikit_learn():
     rng = np.random.default_rng(0)
     y = np.r_[rng.normal(size=(120, 2)) @ [[1, 0.5], [0, 1]], rng.normal([4, 3], 0.7, (80, 2))] * [1e3, 1]
@@ -183,6 +190,7 @@ def test_a_mixture_matches_scikit_learn():
     assert_allclose(result.log_likelihood, 200 * expected.score(y))
 
 
+@pytest.mark.slow
 def test_components_cannot_collapse():
     y = np.random.default_rng(0).normal(size=(50, 30))
     y[:, :6] = 3.0
@@ -191,6 +199,7 @@ def test_components_cannot_collapse():
     assert np.all(result.params["covariances"][..., 0, 0] > y.var(1, keepdims=True) / (4 * 36))
 
 
+@pytest.mark.slow
 def test_old_faithful(data_folder):
     waiting = np.genfromtxt(data_folder / "grouped" / "faithful.csv", delimiter=",", names=True)["waiting"]
     params = fit(GaussianMixture(2, prior_strength=0), {"y": waiting}).params

@@ -34,7 +34,8 @@ def as_numbers(value: Any) -> np.ndarray | None:
             return array.astype(float) if not hasattr(value, "isna") else value.to_numpy(float, na_value=np.nan)
     except (TypeError, ValueError):
         return None
-    return array if array.dtype.kind in "biuf" or array.dtype.name == "bfloat16" else None
+    # A view, since JAX knows an array by its identity, and may hold a float32 copy of the user's.
+    return array.view() if array.dtype.kind in "biuf" or array.dtype.name == "bfloat16" else None
 
 
 def as_entries(given: Any, role: str, problem_axes: int = 0) -> dict[str, Any]:

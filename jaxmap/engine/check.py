@@ -19,13 +19,12 @@ from jaxmap.model import Model
 from jaxmap.objective.posterior import Posterior, trace_posterior
 from jaxmap.objective.problem import Problem
 from jaxmap.objective.support import Support
-from jaxmap.objective.witness import Expected, Witness, in_the_box, judge
+from jaxmap.objective.witness import NUDGES, Expected, Witness, in_the_box, judge
 from jaxmap.solvers.answer import Answer
 from jaxmap.status import Status
 
 Quantities = Callable[[Problem, Any], Expected]
 _FEW = 3  # problems of each kind
-_NUDGES = 8
 _MANY = 32  # beside the fits of so many problems, one more step for a few costs little
 
 
@@ -81,7 +80,7 @@ class Checker:
                 seen = jax.tree.map(lambda a, row=row: a[row], witness)
                 has_nan = np.isnan(seen.value) and any(np.isnan(np.asarray(a)).any() for a in entries.values())
                 wrong, finite = judge(seen, expected_at, 0, has_nan, np)
-                if wrong and judge(seen, expected_at, _NUDGES, has_nan, np)[0]:
+                if wrong and judge(seen, expected_at, NUDGES, has_nan, np)[0]:
                     raise TuningFault(DISAGREES)
             judged |= bool(finite) and (length is None or length < feed.form.width)
         return judged

@@ -1,7 +1,8 @@
 """Fitting inside the user's own program, for `mode`. Under `vmap` the problems run in lanes.
 
-Nothing can be compiled once that program runs. So a batch carries both routes: a few of its problems are checked in
-every run, and if the tuned route is wrong about one, the plain route fits them all.
+A batch takes the tuned route, and a few of its problems are checked against the untouched model in every run. Nothing
+can be compiled by then, and carrying the plain route too would add half to the first call. So a batch that fails the
+check has no problem that counts as converged.
 """
 
 import contextlib
@@ -19,11 +20,11 @@ from jaxmap.engine.program import Fit, Inputs, witness_of
 from jaxmap.engine.sizing import FEWEST_LANES, Sizes, choose_sizes
 from jaxmap.objective.posterior import Posterior
 from jaxmap.objective.problem import Problem
-from jaxmap.objective.witness import Witness, in_the_box, judge
+from jaxmap.objective.witness import NUDGES, Witness, in_the_box, judge
 from jaxmap.options import Options
 from jaxmap.status import Status
 
-_CHECKED, _NUDGES = 3, 2
+_CHECKED = 3  # problems
 
 
 class _Batch(NamedTuple):
@@ -40,7 +41,7 @@ class _Ends(NamedTuple):
 
 
 def in_program_solver(
-    attempts: tuple[Attempt, ...], tolerance: float, max_steps: int | None, seed: int, plain: bool, device: Any
+    device: Any, attempts: tuple[Attempt, ...], tolerance: float, max_steps: int | None, seed: int, plain: bool
 ) -> Any:
     """A function of one problem that gives its point and whitener, and its status."""
     plan = _Plan(attempts, Options(tolerance=tolerance, max_steps=max_steps, seed=seed))
@@ -66,8 +67,7 @@ def in_program_solver(
         if not plain and count >= FEWEST_LANES:  # a smaller batch would gain less than the check costs
             with contextlib.suppress(Exception):  # if the model is to blame, the plain route raises it again
                 ends = plan.fit(tuned(posterior), batch, replace(sizes, plain=False))
-                wrong = _is_wrong(posterior, batch, ends)
-                return _all_batched(_outputs(plan.fit(posterior, batch, one_lane, ends, wrong)))
+                return _all_batched(_outputs(_checked(posterior, batch, ends)))
         return _all_batched(_outputs(plan.fit(posterior, batch, sizes)))
 
     solve = jax.custom_batching.custom_vmap(solve_one)
@@ -82,8 +82,7 @@ class _Plan:
     attempts: tuple[Attempt, ...]
     options: Options
 
-    def fit(self, posterior: Posterior, batch: _Batch, sizes: Sizes, ends: Any = None, wanted: Any = True) -> _Ends:
-        """If it is not `wanted`, this costs nothing and gives back the `ends`."""
+    def fit(self, posterior: Posterior, batch: _Batch, sizes: Sizes) -> _Ends:
         count, attempts, max_steps = len(batch.starts), self.attempts, self.options.max_steps
         program = Fit(attempts[0].search, attempts[0].finish, False, replace(sizes, capacity=count))
         common = attempts[0].common(posterior, batch.shared, self.options, None)
@@ -106,26 +105,24 @@ class _Plan:
             settled = (ends.status == Status.CONVERGED) | (ends.status == Status.NON_FINITE)
             return index + 1, ends, spent, ~settled & (spent < (max_steps or np.inf))
 
-        if ends is None:
-            points = jnp.zeros((count, posterior.coordinates.size), batch.starts.dtype)
-            whiteners = points[:, None] * points[..., None] if program.finish.dense else None
-            ends = _Ends(Witness(points, points[:, 0], points, points, whiteners), jnp.zeros(count, jnp.int8))
-        start = 0, ends, jnp.zeros(count, jnp.int32), jnp.full(count, wanted)
+        points = jnp.zeros((count, posterior.coordinates.size), batch.starts.dtype)
+        whiteners = points[:, None] * points[..., None] if program.finish.dense else None
+        blank = _Ends(Witness(points, points[:, 0], points, points, whiteners), jnp.zeros(count, jnp.int8))
+        start = 0, blank, jnp.zeros(count, jnp.int32), jnp.ones(count, bool)
         return lax.while_loop(lambda carry: (carry[0] < len(attempts)) & carry[-1].any(), attempt, start)[1]
 
 
-def _is_wrong(posterior: Posterior, batch: _Batch, ends: _Ends) -> Array:
-    """Whether the untouched model differs where the first few problems converged, or else where the first ended."""
+def _checked(posterior: Posterior, batch: _Batch, ends: _Ends) -> _Ends:
+    """With none converged, if the untouched model differs at the first few that were."""
     converged = ends.status == Status.CONVERGED
     rows = jnp.nonzero(converged, size=_CHECKED, fill_value=jnp.argmax(converged))[0]
 
-    def one(own: dict[str, Any], start: Array, witness: Witness) -> Array:
-        data = batch.shared | own
-        has_nan = jnp.array([False, *(jnp.isnan(data[name]).any() for name in posterior.hide_nan)]).any()
-        expected_at = jax.vmap(lambda z: in_the_box(Problem(posterior, data, start), z))
-        return judge(witness, expected_at, _NUDGES, has_nan, jnp)[0]
+    def is_wrong(own: dict[str, Any], start: Array, witness: Witness) -> Array:
+        expected_at = jax.vmap(lambda z: in_the_box(Problem(posterior, batch.shared | own, start), z))
+        return judge(witness, expected_at, NUDGES, has_nan=False, xp=jnp)[0]
 
-    return jax.vmap(one)(*jax.tree.map(lambda a: a[rows], (batch.own, batch.starts, ends.witness))).any()
+    wrong = jax.vmap(is_wrong)(*jax.tree.map(lambda a: a[rows], (batch.own, batch.starts, ends.witness))).any()
+    return ends._replace(status=jnp.where(wrong & converged, jnp.int8(Status.STALLED), ends.status))
 
 
 def _outputs(ends: _Ends) -> Any:

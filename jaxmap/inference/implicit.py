@@ -99,7 +99,7 @@ def _start(model: Model, data: dict[str, Any], options: Options) -> tuple[Layout
 
 @functools.partial(jax.jit, static_argnums=3)
 def _mode(posterior: Posterior, data: dict[str, Any], start: Array, settings: Any) -> tuple[Any, Array]:
-    solve = in_program_solver(*settings, default_devices()[0])
+    solve = in_program_solver(default_devices()[0], *settings)
     (found, whitener), status = solve(*lax.stop_gradient((posterior, data, start)))
     problem = Problem(posterior, data, start)
     limits, held = problem.limits, on_edge(problem, found) | problem.coordinates.redundant(found)

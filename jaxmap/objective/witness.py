@@ -17,6 +17,7 @@ from jaxmap.objective.problem import Problem
 # Over each of those three. Our gamma functions lose a few more digits than XLA's, and one nudge shows rounding poorly.
 _MARGIN = 30
 _NUDGE_ULPS = 8
+NUDGES = 6  # enough that some show the rounding
 
 
 class Witness(NamedTuple):

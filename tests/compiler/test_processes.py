@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.conftest import slow_but
+
 PRELUDE = """
 import jax, jax.numpy as jnp, numpy as np, jaxmap
 from jax import lax
@@ -87,7 +89,7 @@ QUICK = ["UNREAD_ROWS", "COMMITTED_TO_ONE_DEVICE", "FORKS"]
 SLOW = ["STATE_FROM_THE_DATA", "TINY_LOOPS", "GAUSSIAN_PROCESSES", "SMOOTHERS", "ODEINT"]
 
 
-@pytest.mark.parametrize("name", QUICK + [pytest.param(name, marks=pytest.mark.slow) for name in SLOW])
+@pytest.mark.parametrize("name", slow_but(QUICK + SLOW, *QUICK))
 def test_the_process_ends_well(name):
     command = [sys.executable, "-c", PRELUDE + globals()[name]]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)

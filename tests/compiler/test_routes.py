@@ -72,6 +72,7 @@ def test_a_rewrite_that_raises_is_replaced(broken):
     assert "could not be compiled (ZeroDivisionError" in result.summary()
 
 
+@pytest.mark.slow
 def test_wrong_padding_is_caught(broken, tmp_path):
     fitted = fit_groups(RATE, TABLE, by="g")
     kernels._slot.cache_clear()
@@ -101,11 +102,17 @@ def test_empirical_bayes_is_checked(broken):
     assert "plain route" in result.summary()
 
 
-@pytest.mark.parametrize("wrong", [lambda y: 1.1 * y, pytest.param(lambda y: 1 / 0, marks=pytest.mark.slow)])
-def test_a_batch_of_modes_is_checked(broken, wrong):
-    broken.setattr(lanewise, "rewrite", with_division(wrong))
-    found = jax.jit(jax.vmap(lambda y: jaxmap.mode(RATE, {"y": y})))(Y)
-    assert_allclose(found, Y.mean(1), rtol=1e-3)
+def test_a_batch_of_modes_that_fails_the_check_is_not_converged(broken):
+    broken.setattr(lanewise, "rewrite", with_division(lambda y: 1.1 * y))
+    found, status = jax.jit(jax.vmap(lambda y: jaxmap.mode(RATE, {"y": y}, return_status=True)))(Y)
+    assert np.isnan(found).all()
+    assert np.all(status != jaxmap.Status.CONVERGED)
+
+
+@pytest.mark.slow
+def test_a_batch_of_modes_whose_rewrite_raises_takes_the_plain_route(broken):
+    broken.setattr(lanewise, "rewrite", None)
+    assert_allclose(jax.jit(jax.vmap(lambda y: jaxmap.mode(RATE, {"y": y})))(Y), Y.mean(1), rtol=1e-3)
 
 
 def test_the_switch_selects_the_plain_route_and_is_part_of_the_key(monkeypatch, compilations):

@@ -103,6 +103,13 @@ def test_the_users_caches_are_kept_and_their_arrays_keep_both_precisions():
     assert len(traces) == 1
 
 
+def test_an_entry_that_a_program_of_the_users_closes_over_keeps_its_precision():
+    thirds = np.array([1, 2]) / 3
+    mine = jax.jit(lambda x: x * thirds)
+    mine(1.0)
+    assert_allclose(fit(Model(lambda x, d: -((x - d["y"]) ** 2), init=0.0), {"y": thirds}).params, 0.5, rtol=1e-12)
+
+
 def test_an_array_that_is_changed_in_place_is_not_stale_in_float32():
     scales = np.ones(2)
     mine = jax.jit(lambda x: x * scales)
