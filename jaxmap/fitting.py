@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxmap.compiler.routes import notice
 from jaxmap.data.batch import array_batch, lone_batch
 from jaxmap.data.groups import grouped_batch
 from jaxmap.engine.job import Job
@@ -67,12 +68,7 @@ def fit_groups(
 
 def result_of(job: Job, *, covariance: bool = True) -> Result:
     job, flat = job.on_a_sound_route(lambda job: (job, job.run(covariance=covariance)))
-    notes = []
-    if job.fault is not None:
-        notes.append(
-            f"The tuned program {job.fault}, so this was fitted by the plain route. "
-            "That is slower, and the answers are not affected."
-        )
+    notes = [] if job.fault is None else [notice(job.fault)]
     if not job.fitters[0].has_errors:
         flat = flat._replace(std_errors=np.broadcast_to(np.array(np.nan, flat.params.dtype), flat.params.shape))
         reason = 'as errors="none" asks' if job.options.errors == "none" else "since no dense Hessian was formed"

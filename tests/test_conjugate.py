@@ -70,6 +70,7 @@ def test_beta_binomial():
     assert_allclose(closed.log_evidence[:4], stats.betabinom(10, a, 1).logpmf(k[:, 0])[:4])
 
 
+@pytest.mark.slow
 def test_gamma_poisson():
     k, a = np.array([[3], [0], [0], [-1]]), np.array([2, 1, 0.5, 1])
     closed = conjugate.gamma_poisson(k, shape=a, rate=3, exposure=2)

@@ -56,6 +56,7 @@ def test_the_model_never_sees_a_value_outside():
     assert 0.3 <= np.min(seen) <= np.max(seen) <= 0.7
 
 
+@pytest.mark.slow
 def test_bounds_from_data():
     model = Model(lambda x, d: stats.norm.logpdf(3.0, x), priors.Uniform(0, "top"), init=0.5)
     result = fit_batch(model, {"top": [1.0, 4, 0.1]})
@@ -64,6 +65,7 @@ def test_bounds_from_data():
     assert 3 < result.interval()[1][1] < 4
 
 
+@pytest.mark.slow
 def test_simplex():
     counts = np.array([[5.0, 3, 2], [0, 4, 6], [7, 0, 0], [1, 1, 400]])
     model = Model(lambda p, d: special.xlogy(d["n"], p), init=np.full(3, 1 / 3), constraints=jaxmap.simplex)

@@ -176,6 +176,7 @@ def test_hopeless_problems_are_given_up_early_and_never_blamed_on_their_data():
     assert result.steps.mean() < 700
 
 
+@pytest.mark.slow
 def test_max_steps_and_skipped_errors():
     short = fit_batch(DECAY, {"y": decays(4)}, shared={"t": T}, max_steps=2)
     assert (short.status == Status.MAX_STEPS).all()

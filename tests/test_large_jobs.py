@@ -191,7 +191,7 @@ def test_three_devices(undisturbed, environment, tmp_path):
 
 
 def test_chunks_shrink_when_a_device_runs_out_of_memory(undisturbed, monkeypatch):
-    run, capacities = kernels.Kernel._run, []
+    run, capacities = kernels.Kernel._run_all, []
 
     def cramped(self, executable, sizes, *arguments):
         capacities.append(sizes.capacity)
@@ -199,7 +199,7 @@ def test_chunks_shrink_when_a_device_runs_out_of_memory(undisturbed, monkeypatch
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         return run(self, executable, sizes, *arguments)
 
-    monkeypatch.setattr(kernels.Kernel, "_run", cramped)
+    monkeypatch.setattr(kernels.Kernel, "_run_all", cramped)
     assert_same(fit(), undisturbed)
     assert capacities[-1] == capacities[0] // 2
 

@@ -34,7 +34,7 @@ EVERY = SOLVERS | {"auto": "auto", "cg_steps": solvers.NewtonCG(), "sgd": SCHEDU
 EVERY |= {"optax_lbfgs": optax.lbfgs(), "diverging": optax.sgd(1e6)}
 
 
-@pytest.mark.parametrize("name", slow_but(EVERY, "auto", "lbfgs"))
+@pytest.mark.parametrize("name", slow_but(EVERY, "auto"))
 def test_contract(name):
     result = fit_batch(CURVE, {"y": Y}, solver=EVERY[name])
     assert result.status.tolist() == [0] * 5 + [Status.NON_FINITE] + [0] * 18

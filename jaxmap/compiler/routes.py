@@ -6,12 +6,23 @@ takes over where that fails.
 """
 
 import os
+import textwrap
 
 DISAGREES = "did not agree with plain JAX"
+_CAUSE_WIDTH = 160  # characters
 
 
 class TuningFault(Exception):
     """A tuned program cannot be used. The message completes "The tuned program ..."."""
+
+    @classmethod
+    def of(cls, error: Exception) -> "TuningFault":
+        return cls(f"could not be compiled ({textwrap.shorten(repr(error), _CAUSE_WIDTH)})")
+
+
+def notice(fault: str) -> str:
+    """What the user is told."""
+    return f"The tuned program {fault}, so this was fitted by the plain route. That is slower, and just as right."
 
 
 def plain_is_asked_for() -> bool:

@@ -1,7 +1,6 @@
 """Compiling a program once, and calling it on host arrays of any length."""
 
 import functools
-import textwrap
 import threading
 import weakref
 from collections.abc import Callable, Hashable
@@ -20,7 +19,6 @@ from jaxmap.engine.transfers import filled, to_device, to_host
 # Given a call's outputs and witness, it raises `TuningFault` or says whether it could judge them.
 Check = Callable[[Any, Any], bool]
 _BRIEF_ELEMENTS = 10_000  # a lone problem with fewer is over long before it has compiled
-_CAUSE_WIDTH = 160  # characters
 _lookup = threading.Lock()
 
 
@@ -103,7 +101,7 @@ class Kernel:
                 except Exception as error:  # if the model is to blame, the plain route raises it again
                     if plain or _is_out_of_memory(error):
                         raise
-                    slot.fault = f"could not be compiled ({textwrap.shorten(repr(error), _CAUSE_WIDTH)})"
+                    slot.fault = str(TuningFault.of(error))
         return slot
 
 

@@ -5,7 +5,7 @@ can be compiled by then, and carrying the plain route too would add half to the 
 check has no problem that counts as converged.
 """
 
-import contextlib
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxmap.compiler.routes import TuningFault, notice
 from jaxmap.compiler.tracing import tuned
 from jaxmap.engine.attempts import Attempt
 from jaxmap.engine.program import Fit, Inputs, witness_of
@@ -64,11 +65,14 @@ def in_program_solver(
         sizes = choose_sizes(posterior.functions, size, sum(a.size for a in own.values()) // count, count, device)
         sizes = sizes.at_most(2 ** (count - 1).bit_length(), sizes.capacity)
 
-        if not plain and count >= FEWEST_LANES:  # a smaller batch would gain less than the check costs
-            with contextlib.suppress(Exception):  # if the model is to blame, the plain route raises it again
-                ends = plan.fit(tuned(posterior), batch, replace(sizes, plain=False))
-                return _all_batched(_outputs(_checked(posterior, batch, ends)))
-        return _all_batched(_outputs(plan.fit(posterior, batch, sizes)))
+        if plain or count < FEWEST_LANES:  # so small a batch would gain less than the check costs
+            return _all_batched(_outputs(plan.fit(posterior, batch, sizes)))
+        try:
+            ends = _checked(posterior, batch, plan.fit(tuned(posterior), batch, replace(sizes, plain=False)))
+        except Exception as error:  # if the model is to blame, the plain route raises it again
+            ends = plan.fit(posterior, batch, sizes)
+            warnings.warn(notice(str(TuningFault.of(error))), stacklevel=1)
+        return _all_batched(_outputs(ends))
 
     solve = jax.custom_batching.custom_vmap(solve_one)
     solve.def_vmap(solve_batch)

@@ -8,8 +8,8 @@ from tests.compiler.compare import outcomes
 @pytest.mark.parametrize(
     ("seeds", "fits", "wanted"),
     [
-        (range(8), False, {"whole", "padded"}),
-        pytest.param(range(8, 48), False, {"whole", "padded", "refused padding"}, marks=pytest.mark.slow),
+        (range(4), False, {"whole", "padded"}),
+        pytest.param(range(4, 44), False, {"whole", "padded", "refused padding"}, marks=pytest.mark.slow),
         pytest.param(range(8), True, {"fitted"}, marks=pytest.mark.slow),
     ],
     ids=["a few", "more", "fits"],

@@ -85,8 +85,8 @@ assert exit_code() == 0  # JAX has not started yet
 jnp.ones(2).block_until_ready()
 assert exit_code() == 3
 """
-QUICK = ["UNREAD_ROWS", "COMMITTED_TO_ONE_DEVICE", "FORKS"]
-SLOW = ["STATE_FROM_THE_DATA", "TINY_LOOPS", "GAUSSIAN_PROCESSES", "SMOOTHERS", "ODEINT"]
+QUICK = ["UNREAD_ROWS", "FORKS"]
+SLOW = ["STATE_FROM_THE_DATA", "TINY_LOOPS", "GAUSSIAN_PROCESSES", "SMOOTHERS", "ODEINT", "COMMITTED_TO_ONE_DEVICE"]
 
 
 @pytest.mark.parametrize("name", slow_but(QUICK + SLOW, *QUICK))

@@ -40,7 +40,7 @@ def with_division(wrong):
 
     def spoiled(equation, inputs, **options):
         outputs = rewrite.rewrite(equation, inputs, **options)
-        return [wrong(outputs[0])] if equation.primitive.name == "div" else outputs
+        return [wrong(outputs[0])] if equation.primitive.name == "div" and outputs[0].dtype.kind == "f" else outputs
 
     return spoiled
 
@@ -102,6 +102,7 @@ def test_empirical_bayes_is_checked(broken):
     assert "plain route" in result.summary()
 
 
+@pytest.mark.slow
 def test_a_batch_of_modes_that_fails_the_check_is_not_converged(broken):
     broken.setattr(lanewise, "rewrite", with_division(lambda y: 1.1 * y))
     found, status = jax.jit(jax.vmap(lambda y: jaxmap.mode(RATE, {"y": y}, return_status=True)))(Y)
@@ -112,7 +113,8 @@ def test_a_batch_of_modes_that_fails_the_check_is_not_converged(broken):
 @pytest.mark.slow
 def test_a_batch_of_modes_whose_rewrite_raises_takes_the_plain_route(broken):
     broken.setattr(lanewise, "rewrite", None)
-    assert_allclose(jax.jit(jax.vmap(lambda y: jaxmap.mode(RATE, {"y": y})))(Y), Y.mean(1), rtol=1e-3)
+    with pytest.warns(UserWarning, match="plain route"):
+        assert_allclose(jax.jit(jax.vmap(lambda y: jaxmap.mode(RATE, {"y": y})))(Y), Y.mean(1), rtol=1e-3)
 
 
 def test_the_switch_selects_the_plain_route_and_is_part_of_the_key(monkeypatch, compilations):
