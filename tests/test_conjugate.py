@@ -13,6 +13,7 @@ from sklearn.linear_model import BayesianRidge, Ridge
 
 import jaxmap
 from jaxmap import Model, Status, bases, conjugate, fit_batch, likelihoods, priors
+from tests.conftest import slow_but
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(2, 1.5, (4, 6))
@@ -89,7 +90,7 @@ def test_dirichlet_multinomial():
     assert_allclose(closed.log_evidence, stats.dirichlet_multinomial([1, 1, 2], k.sum(1)).logpmf(k))
 
 
-@pytest.mark.parametrize("shape", [(6, 3), (6, 9), (4, 6, 3)])
+@pytest.mark.parametrize("shape", slow_but([(6, 3), (6, 9), (4, 6, 3)], (6, 3)))
 def test_ridge(shape):
     design, scales = np.random.default_rng(1).normal(size=shape), np.array([0.5, 1, 2, 3])
     closed, each = (

@@ -12,13 +12,14 @@ from sklearn.linear_model import Lasso
 
 import jaxmap
 from jaxmap import Model, Status, fit, fit_batch, likelihoods, priors
+from tests.conftest import slow_but
 
 
 def regression(b, d):
     return stats.norm.logpdf(d["y"], d["x"] @ b)
 
 
-@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("dtype", slow_but(["float64", "float32"], "float64"))
 def test_boxes_match_bounded_least_squares(dtype):
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(200, 12, 5)) + rng.normal(size=(200, 12, 1)), 3 * rng.normal(size=(200, 12))

@@ -11,6 +11,7 @@ from scipy import optimize, stats
 
 import jaxmap
 from jaxmap import Model, fit, fit_batch, likelihoods, priors
+from tests.conftest import slow_but
 
 X, COVARIANCE = np.array([0.2, 0.3, 0.5]), np.array([[2, 1, 0], [1, 2, 0.5], [0, 0.5, 1]])
 PRIORS = [
@@ -134,7 +135,7 @@ def test_student_t_with_every_argument_a_parameter():
     assert_allclose(list(result.params.values()), expected.x, rtol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("dtype", slow_but(["float64", "float32"], "float64"))
 def test_estimated_noise_is_curve_fit(dtype):
     t = np.linspace(0, 2, 9)
     y = 2 * np.exp(-1.5 * t) + np.random.default_rng(0).normal(size=(6, 9)) * np.array([[0.05]] * 5 + [[0]])

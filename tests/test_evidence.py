@@ -14,6 +14,7 @@ from jaxmap import Model, Status, empirical_bayes, fit, fit_batch, likelihoods, 
 from jaxmap.data.batch import lone_batch
 from jaxmap.engine.job import Job
 from jaxmap.options import Options
+from tests.conftest import slow_but
 
 POOLED = Model(likelihoods.Normal(lambda u, d: u, scale="sigma"), priors.Normal("mu", "tau"), init=0.0)
 START = {"mu": 0.0, "tau": 1.0, "sigma": 1.0}
@@ -42,7 +43,7 @@ def test_the_evidence_of_a_covariance_matrix():
     assert result.log_evidence == pytest.approx(0, abs=1e-3)
 
 
-@pytest.mark.parametrize("tau", [1e-3, 1, 1e6])
+@pytest.mark.parametrize("tau", slow_but([1e-3, 1, 1e6], 1))
 def test_a_variance_and_its_collapse(tau):
     def learn(y):
         return empirical_bayes(

@@ -46,6 +46,11 @@ def retrace(closed: Any, apply: Apply = bind) -> Any:
     return jax.make_jaxpr(lambda *arguments: replay(closed.jaxpr, closed.consts, arguments, apply))(*closed.in_avals)
 
 
+def lowered(traced: Any) -> Any:
+    """The closed jaxpr of `jit(f).trace(...)`, with any high-level primitive written out in ordinary ones."""
+    return traced.lojax.jaxpr if traced.jaxpr.is_high else traced.jaxpr
+
+
 def is_graph(value: Any) -> bool:
     return isinstance(value, Jaxpr | ClosedJaxpr)
 
@@ -57,7 +62,8 @@ def as_closed(graph: Any) -> Any:
 
 def inner_graphs(equation: Equation) -> Iterator[Any]:
     """The closed jaxprs of a loop, a branch or a call."""
-    for value in equation.params.values():
+    held = equation.params["_prim"].params if equation.primitive.name == "call_hi_primitive" else equation.params
+    for value in held.values():
         for inner in value if isinstance(value, tuple) else (value,):
             if is_graph(inner):
                 yield as_closed(inner)

@@ -6,23 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import xxhash
 from jax.extend.core import Literal
 
-from jaxmap.compiler.graphs import as_closed, bind, has_jax_rule, is_graph
+from jaxmap.compiler.closures import digest
+from jaxmap.compiler.graphs import as_closed, bind, has_jax_rule, is_graph, lowered
 from jaxmap.compiler.primitives import Equation, listed
 from jaxmap.compiler.snapshots import Snapshot
 
 _ORDERS = 2  # of derivative that a key covers
-
-
-def digest(value: Any) -> Hashable:
-    if isinstance(value, jax.core.Tracer):  # it has no value yet, so it equals nothing
-        return object()
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        value = jax.random.key_data(value)
-    array = np.asarray(value)
-    return array.shape, array.dtype.str, xxhash.xxh3_128_digest(array.ravel().view(np.uint8).data)
 
 
 def graph_key(jaxpr: Any, snapshot: Snapshot, orders: int = _ORDERS) -> Hashable:
@@ -47,6 +38,10 @@ def graph_key(jaxpr: Any, snapshot: Snapshot, orders: int = _ORDERS) -> Hashable
 
 
 def parameters_key(equation: Equation, snapshot: Snapshot, orders: int = _ORDERS) -> Hashable:
+    if equation.primitive.name == "call_hi_primitive" and any(map(callable, equation.params["_prim"].params.values())):
+        # As `custom_root` is on the newest jax: an object that holds functions, and shows neither value nor rule.
+        traced = jax.jit(lambda *inputs: bind(equation, list(inputs))).trace(*(atom.aval for atom in equation.invars))
+        return _value_key(lowered(traced), snapshot, 0), _rule_key(equation, snapshot, orders) if orders else None
     if not listed(equation).own_derivative:
         return tuple((name, _value_key(value, snapshot, orders)) for name, value in equation.params.items())
     # A rule is a new Python object in every trace, so it is known by what it computes, or by its place in JAX.
@@ -58,7 +53,7 @@ def parameters_key(equation: Equation, snapshot: Snapshot, orders: int = _ORDERS
 
 def _rule_key(call: Equation, snapshot: Snapshot, orders: int) -> Hashable:
     """Of the derivative in all the operands at once or, if the rule refuses that, in each alone."""
-    operands = list(enumerate(call.invars))[call.params["num_consts"] :]
+    operands = list(enumerate(call.invars))[call.params.get("num_consts", 0) :]
     inexact = [position for position, atom in operands if jnp.issubdtype(atom.aval.dtype, jnp.inexact)]
 
     def key(positions: list[int]) -> Hashable:
@@ -82,7 +77,7 @@ def _derivative(call: Equation, inputs: Sequence[Any], positions: list[int]) -> 
         return [y for y in outputs if jnp.issubdtype(y.dtype, jnp.inexact)]
 
     point = [inputs[position] for position in positions]
-    if call.primitive.name == "custom_jvp_call":
+    if call.primitive.name != "custom_vjp_call":
         return jax.jvp(function, (point,), (point,))
     outputs, backward = jax.vjp(function, point)
     return outputs, backward(outputs)

@@ -15,8 +15,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
+from jaxmap.compiler.closures import digest
 from jaxmap.compiler.graphs import bind, inner_graphs, replay, scan_counts, variables
-from jaxmap.compiler.keys import digest, parameters_key
+from jaxmap.compiler.keys import parameters_key
 from jaxmap.compiler.lengths import symbolic_length
 from jaxmap.compiler.primitives import Equation, Role, form, named_axes
 from jaxmap.compiler.snapshots import Snapshot
@@ -51,7 +52,7 @@ def trace_padded(
     snapshot: Snapshot | None = None,
 ) -> Traced:
     """Like `trace`, for problems with `shortest` or more real rows. Padded rows of the outputs are zero."""
-    moment, width = snapshot or Snapshot(), entries[next(iter(rows))].shape[0]
+    moment, width = snapshot or Snapshot(function), entries[next(iter(rows))].shape[0]
 
     def at(length: int) -> Traced:
         return trace(function, params, with_length(entries, rows, length), snapshot=moment)

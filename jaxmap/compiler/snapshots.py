@@ -3,31 +3,34 @@
 JAX remembers two things that go stale:
 
 - The graph of a function given to `jit`, `scan`, `cond` or the like, with the values that it closed over. Our traces
-  are cached apart from the user's, under an era. When one of them turns out to hold code of the user's that an earlier
-  snapshot traced, a new era begins and it is made again. A new era for every trace would be four times slower, since
-  `jax.numpy` is cached in the same way.
+  are cached apart from the user's. When one turns out to hold code of the user's that was traced at another time, it
+  is made again under a key that stands for all the values that the model can reach. A new key for every trace would
+  be four times slower and would leak, since `jax.numpy` is cached in the same way, and for good.
 - Its copy of a NumPy array, in the precision in which it first saw that array, for as long as any graph holds the copy.
 """
 
 import gc
+import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.extend.core import Literal
 
+from jaxmap.compiler.closures import reachable_state
 from jaxmap.compiler.graphs import JAX_FOLDER, equations, inner_graphs
 from jaxmap.compiler.runtime import require_own_process
 
 Made = TypeVar("Made")
 _MOST_MARKS = 10_000  # that an era keeps, so that its memory is bounded
+_MOST_ATTEMPTS = 3  # an array that is still in the other precision by then really is so
 
 
 class _Era:
-    """A key in JAX's caches. It knows which snapshot put each piece of the user's code there."""
+    """The key under which our traces are cached. It knows which snapshot put each piece of the user's code there."""
 
     def __init__(self) -> None:
         self.key = object()
@@ -43,63 +46,83 @@ _cache_key = jax.make_user_context()
 _era = _Era()
 
 
-def apart_from_the_user() -> AbstractContextManager[Any]:
-    """For tracing what calls the user's derivative rules, which a snapshot has just found to be fresh."""
-    return _cache_key(_era.key)
+def with_nothing_cached() -> AbstractContextManager[Any]:
+    return _cache_key(object())
 
 
 class Snapshot:
-    """Traces that belong to one moment, and so may share what JAX caches."""
+    """Traces that belong to one moment, and so may share what JAX caches. All they run can be reached from `model`."""
 
-    def __init__(self) -> None:
-        self._key, self._era = object(), _era
-        self._traced: list[Any] = []
+    def __init__(self, model: Any) -> None:
+        self._model, self._key, self._lock = model, object(), threading.Lock()
+        self._state: Hashable = None  # of the model, once JAX is known to cache some of it
+        self._traced: list[Any] = []  # the functions that it has traced to their end
+        self._era, self._attempts = _era, 0  # of the work under way
 
     def take(self, function: Any, work: Callable[[], Made]) -> Made:
         """Do `work`, which traces `function` and its derivatives through `graph`, and again if any was stale."""
-        global _era
         require_own_process()
-        self._era = _era
-        if self._era.failed not in (None, self._key) or len(self._era.marks) > _MOST_MARKS:
-            self._era = _era = _Era()
-        self._last_try = False
-        try:
-            return self._attempt(function, work)
-        except _Stale:
-            self._era, self._last_try = _Era(), True
-        try:
-            return self._attempt(function, work)
-        finally:
-            _era = self._era
+        with self._lock:
+            if _era.failed not in (None, self._key) or len(_era.marks) > _MOST_MARKS:
+                _begin_an_era()
+            self._attempts = 0
+            try:
+                return self._until_fresh(function, work)
+            except Exception:
+                if self._state is not None or function in self._traced:
+                    raise
+                self._era.failed = self._key
+                if not self._era.marks:
+                    raise
+            # A stale graph may be the cause, as when a closed-over array has changed its shape.
+            self._state = reachable_state(self._model)
+            try:
+                return self._until_fresh(function, work)
+            except Exception:
+                self._state = None
+                raise
 
     def graph(self, function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
         """The closed jaxpr of a function, and the shapes of its outputs."""
         try:  # JAX caches traces by function, hence the new lambda
             closed, shapes = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
         except TypeError as error:
-            mixes_precisions = "32" in str(error) and "64" in str(error)
-            if mixes_precisions and _forget_copies(gc.get_objects()) and not self._last_try:
-                raise _Stale from None
+            if "32" in str(error) and "64" in str(error):  # a stale copy may have stopped the trace
+                self._require_precision(_forget_copies(gc.get_objects()))
             raise
-        stale = _forget_copies(_constants(closed))
-        for mark in _marks(closed):
-            stale |= self._era.marks.setdefault(id(mark), (mark, self._key))[1] is not self._key
-        if stale and not self._last_try:
+        copies = _forget_copies(_constants(closed))
+        self._require_precision(copies)
+
+        marks = list(_marks(closed)) if self._state is None else []
+        owners = {self._era.marks.setdefault(id(mark), (mark, self._key))[1] for mark in marks}
+        if self._era.failed is self._key and self._state is None:
+            self._era.failed = None
+        may_be_old = self._attempts == 1 and any(map(_was_narrowed, copies))  # the original may have changed since
+        if owners - {self._key} or (owners and may_be_old):
+            self._state = reachable_state(self._model)
+            raise _Stale
+        if may_be_old:
             raise _Stale
         return closed, shapes
 
-    def _attempt(self, function: Any, work: Callable[[], Made]) -> Made:
-        try:
-            with _cache_key(self._era.key):
+    def _until_fresh(self, function: Any, work: Callable[[], Made]) -> Made:
+        while True:
+            self._era, self._attempts = _era, self._attempts + 1
+            with suppress(_Stale), _cache_key((self._era.key, self._state)):
                 made = work()
-        except BaseException:
-            if function not in self._traced:
-                self._era.failed = self._key
-            raise
-        self._traced.append(function)
-        if self._era.failed is self._key:
-            self._era.failed = None
-        return made
+                self._traced.append(function)
+                return made
+
+    def _require_precision(self, copies: list[np.ndarray]) -> None:
+        """A copy in the other precision may by now be in any graph of this era."""
+        if self._attempts < _MOST_ATTEMPTS and any(map(_is_in_the_other_precision, copies)):
+            _begin_an_era()
+            raise _Stale
+
+
+def _begin_an_era() -> None:
+    global _era
+    _era = _Era()
 
 
 def _marks(closed: Any) -> Iterator[object]:
@@ -122,25 +145,29 @@ def _constants(closed: Any) -> Iterator[Any]:
             yield from inner.consts
 
 
-def _forget_copies(values: Iterable[Any]) -> bool:
-    """Have JAX convert these arrays afresh the next time, for us and for the user. True if one may have been stale.
+def _forget_copies(values: Iterable[Any]) -> list[np.ndarray]:
+    """Those of the values that are JAX's copies of arrays. It will convert each afresh, for us and for the user.
 
     JAX finds its copy of an array through a weak reference, whose callback drops the entry. Calling that is what the
     end of the copy would do. The graphs that hold the copy keep it.
     """
-    suspect = False
+    copies = []
     for value in values:
         if issubclass(type(value), np.ndarray) and type(value).__module__.startswith("jax."):
             for reference in weakref.getweakrefs(value):
                 if reference.__callback__ is not None:
-                    suspect |= _may_be_stale(value)
                     reference.__callback__(reference)
-    return suspect
+                    copies.append(value)
+    return copies
 
 
-def _may_be_stale(copy: np.ndarray) -> bool:
-    """Only a 64-bit array is ever converted, and only to 32 bits. Otherwise JAX holds a view of the original."""
-    if copy.dtype != jax.dtypes.canonicalize_dtype(copy.dtype):
-        return True
-    is_view = copy.base is None or weakref.getweakrefcount(copy.base) > 0
-    return copy.dtype.name in ("float32", "int32", "uint32", "complex64") and not is_view
+def _was_narrowed(copy: np.ndarray) -> bool:
+    """Only a 64-bit array is ever converted, and only to 32 bits. Of any other, JAX holds a view."""
+    base = copy.base
+    if copy.dtype.name not in ("float32", "int32", "uint32", "complex64") or not isinstance(base, np.ndarray):
+        return False
+    return base.flags.owndata and base.shape == copy.shape and not weakref.getweakrefcount(base)
+
+
+def _is_in_the_other_precision(copy: np.ndarray) -> bool:
+    return _was_narrowed(copy) if jax.enable_x64.value else copy.dtype != jax.dtypes.canonicalize_dtype(copy.dtype)

@@ -28,7 +28,7 @@ from jaxmap.compiler.graphs import (
 from jaxmap.compiler.keys import graph_key
 from jaxmap.compiler.primitives import form
 from jaxmap.compiler.simplify import dropping_constants, is_logaddexp, with_cheaper_rules
-from jaxmap.compiler.snapshots import Snapshot, apart_from_the_user
+from jaxmap.compiler.snapshots import Snapshot
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Graph:
     def orders(self) -> int:
         """How many derivatives in the parameters JAX can take, up to two."""
         known = all(form(equation).smooth or is_logaddexp(equation) for equation in equations(self.jaxpr))
-        return 2 if known or not self.parameters else _tried_orders(self)
+        return 2 if known or not self.parameters else _tried_orders(replace(self, plain=True))
 
 
 @jax.tree_util.register_dataclass
@@ -75,13 +75,17 @@ class Traced:
         return graph.outputs.unflatten(replay(graph.jaxpr, self.constants, arguments, apply))
 
 
+def is_traced(value: Any) -> bool:
+    return isinstance(value, Traced)
+
+
 def tuned(functions: Any) -> Any:
     """A pytree of traced functions, for the tuned route."""
 
     def one(function: Traced) -> Traced:
         return Traced(function.constants, replace(function.graph, plain=False))
 
-    return jax.tree.map(one, functions, is_leaf=lambda value: isinstance(value, Traced))
+    return jax.tree.map(one, functions, is_leaf=is_traced)
 
 
 def trace(
@@ -92,7 +96,7 @@ def trace(
     snapshot: Snapshot | None = None,
 ) -> Traced:
     """Freeze `function`, given the shapes of its arguments. The result needs only the entries that it reads."""
-    moment = snapshot or Snapshot()
+    moment = snapshot or Snapshot(function)
 
     def freeze() -> Traced:
         closed, shapes = moment.graph(function, params, data)
@@ -131,7 +135,7 @@ def _tried_orders(graph: Graph) -> int:
         return jax.vjp(gradient, point)[1](point)
 
     arguments = [[var.aval for var in group] for group in (jaxpr.constvars, jaxpr.invars[:split], jaxpr.invars[split:])]
-    with jax.enable_x64(graph.x64), apart_from_the_user():
+    with jax.enable_x64(graph.x64):
         for orders, derivative in ((2, second), (1, first)):
             try:
                 jax.make_jaxpr(derivative)(*arguments)

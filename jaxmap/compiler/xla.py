@@ -1,5 +1,6 @@
 """Compiling a function with XLA, and the undocumented switches of its CPU compiler that the tuned route sets."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +10,10 @@ import numpy as np
 
 from jaxmap.compiler import lapack
 from jaxmap.compiler.callbacks import in_words, is_callback
-from jaxmap.compiler.graphs import equations, replace_everywhere, replay
+from jaxmap.compiler.graphs import equations, lowered, replace_everywhere, replay
 from jaxmap.compiler.primitives import listed
-from jaxmap.compiler.snapshots import apart_from_the_user
+from jaxmap.compiler.snapshots import with_nothing_cached
+from jaxmap.compiler.tracing import is_traced
 
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 # Our own threads fill the cores, `rewrite` cuts long sums into blocks, and jax 0.10 drops barriers before it fuses.
@@ -30,11 +32,14 @@ def compiled(function: Callable[..., Any], arguments: Any, platform: str, *, pla
 
     On either route, callbacks keep their precision and LAPACK cannot deadlock.
     """
-    with apart_from_the_user():
+    # The backward rule of a `custom_vjp` runs again here, and must not find a stale graph of anything that it calls.
+    graphs = [value.graph for value in jax.tree.leaves(arguments, is_traced) if is_traced(value)]
+    with contextlib.nullcontext() if all(graph.has_forward_mode for graph in graphs) else with_nothing_cached():
         traced = jax.jit(lambda *given: function(*given)).trace(*arguments)
-        closed = replace_everywhere(traced.jaxpr, is_callback, in_words)
+        original = lowered(traced)
+        closed = replace_everywhere(original, is_callback, in_words)
         closed = lapack.in_small_batches(closed) if platform == "cpu" else closed
-        if closed is not traced.jaxpr:
+        if closed is not original:
             tree = jax.tree.structure(traced.out_info)
 
             def mended(*given: Any) -> Any:

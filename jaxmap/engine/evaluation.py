@@ -70,7 +70,7 @@ class Evaluator:
             allowed = _ROUNDING * np.max(np.abs(wanted, dtype=float), where=np.isfinite(wanted), initial=0)
             if found.shape != wanted.shape or not np.allclose(found, wanted, 0, allowed, equal_nan=True):
                 raise TuningFault(DISAGREES)
-        return length < form.width
+        return length < form.width and any(np.isfinite(y).any() for y in jax.tree.leaves(expected))
 
 
 def evaluate(batch: Batch, function: Callable[[Any, Any], Any], arguments: Any) -> Any:

@@ -70,7 +70,7 @@ def _working_type(stored: np.dtype, dtype: np.dtype, integer: bool) -> np.dtype:
 
 def build(form: Form, dtype: np.dtype, params: Any, make: Callable[[Tracer], Built]) -> tuple[Feed, Built]:
     """Trace with whole numbers as floats, so that they cannot overflow, but for those that must stay integers."""
-    snapshot = Snapshot()
+    snapshot = Snapshot(make)
 
     def attempt(integers: Collection[str]) -> tuple[Feed, Built]:
         feed = Feed(form, dtype, set(integers), snapshot)

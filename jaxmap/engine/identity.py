@@ -8,20 +8,18 @@ import numpy as np
 import xxhash
 
 import jaxmap
-from jaxmap.compiler.keys import digest
-from jaxmap.compiler.tracing import Traced
+from jaxmap.compiler.closures import digest
+from jaxmap.compiler.tracing import is_traced
 from jaxmap.engine.fitter import Chunk, Fitter
 
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 
 
 def of_fitter(fitter: Fitter) -> str:
-    """Of the model as traced, the values that it closes over, the shared entries, the starts, the options, the
-    route and the releases that do the work.
-    """
+    """Of the traced model, its closed-over values, the shared entries, starts and options, the route and releases."""
     options, posterior, solver = fitter.options, fitter.posterior, fitter.solver and fitter.attempts[0].search
     starts = [(s.start.values, s.start.jitter, s.evaluator and s.evaluator.traced) for s in fitter.starts]
-    functions = [value for value in jax.tree.leaves((posterior.functions, starts), _is_traced) if _is_traced(value)]
+    functions = [value for value in jax.tree.leaves((posterior.functions, starts), is_traced) if is_traced(value)]
     reads = {name for function in functions for name in function.graph.reads}
     return _hash(
         (jaxmap.__version__, jax.__version__, fitter.plain),
@@ -36,10 +34,6 @@ def of_fitter(fitter: Fitter) -> str:
 
 def of_chunk(chunk: Chunk) -> str:
     return _hash(*chunk)
-
-
-def _is_traced(value: Any) -> bool:
-    return isinstance(value, Traced)
 
 
 def _hash(*values: Any) -> str:

@@ -34,7 +34,7 @@ class Kernel:
         self._slots = weakref.WeakValueDictionary[Sizes, _Slot]()  # weak, so that the cache can drop them
 
     def __call__(self, common: Any, inputs: Any, check: Check | None) -> Any:
-        """The outputs. None leave a program before `check` has had its chance to judge it."""
+        """The outputs. Until the program has passed a `check`, each call's outputs wait for one."""
         slot, (outputs, witness) = self._call(common, inputs, witnessed=lambda slot: bool(check) and not slot.checked)
         if check and not slot.checked:
             with slot.checking:
@@ -56,9 +56,8 @@ class Kernel:
             program = self.program
             try:
                 with precision(self.dtype), jax.default_device(self.device):
-                    slot = self._slots[program.sizes] = self._slots.get(program.sizes) or self._compiled(
-                        program, common
-                    )
+                    slot = self._slots.get(program.sizes) or self._compiled(program, common)
+                    self._slots[program.sizes] = slot
                     slot.require_sound()
                     return slot, self._run_all(slot.executable, program.sizes, common, inputs, witnessed(slot))
             except jax.errors.JaxRuntimeError as error:

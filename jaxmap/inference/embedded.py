@@ -117,7 +117,7 @@ class _Plan:
 
 
 def _checked(posterior: Posterior, batch: _Batch, ends: _Ends) -> _Ends:
-    """With none converged, if the untouched model differs at the first few that were."""
+    """The ends as they are or, if the untouched model differs at the first few modes, with every mode `STALLED`."""
     converged = ends.status == Status.CONVERGED
     rows = jnp.nonzero(converged, size=_CHECKED, fill_value=jnp.argmax(converged))[0]
 

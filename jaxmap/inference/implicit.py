@@ -57,7 +57,7 @@ def mode(model: Model, data: Any, *, return_status: bool = False, **options: Any
         data = {name: _widened(jnp.asarray(value)) for name, value in data.items()}
         layout, fixed, start = _start(model, data, parsed)
         support, solver = Support(model, layout, fixed, parsed.jacobian), find_solver(model, parsed)
-        tracer = functools.partial(trace, params=layout.example(dtype), data=data, snapshot=Snapshot())
+        tracer = functools.partial(trace, params=layout.example(dtype), data=data, snapshot=Snapshot((model, solver)))
         posterior = trace_posterior(model, support, getattr(solver, "update", None), tracer)
         if posterior.numerical:
             raise ValueError(

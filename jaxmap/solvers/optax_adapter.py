@@ -10,7 +10,7 @@ import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxmap.compiler.keys import digest
+from jaxmap.compiler.closures import digest
 from jaxmap.compiler.tracing import trace
 from jaxmap.objective.coordinates import flatten
 from jaxmap.objective.posterior import Posterior

@@ -95,9 +95,14 @@ def compare_derivatives(seed):
     kernel = Kernel(Expand(bool(seed % 2), sizes), (point, examples), FLOAT64, device)
     found = kernel((traced, case.shared), (case.points, own), None)
 
-    for name, ours, plain in zip(("value", "gradient", "Hessian"), found, by_plain_jax(case, case.points), strict=True):
-        assert np.isfinite(plain).all(), f"the generated model has no finite {name}"
-        assert_allclose(ours, plain, rtol=1e-7, atol=1e-8 * (1 + np.abs(plain).max()), err_msg=name)
+    expected = by_plain_jax(case, case.points)
+    # XLA may round the operand of a maximum in two ways, and then JAX's own derivative of it is 0 / 0.
+    sound = np.isfinite(expected[2]).all((1, 2)) & np.isfinite(expected[1]).all(1)
+    assert sound.mean() > 0.5, "plain JAX has no finite derivatives of the generated model"
+    for name, ours, plain in zip(("value", "gradient", "Hessian"), found, expected, strict=True):
+        assert_allclose(
+            ours[sound], plain[sound], rtol=1e-7, atol=1e-8 * (1 + np.abs(plain[sound]).max()), err_msg=name
+        )
     return route
 
 

@@ -1,8 +1,12 @@
 """A fit goes by the function as it is now: its closed-over values, its derivative rules, and its tests of the data."""
 
+import functools
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from jax import lax
 from jax.scipy import special, stats
@@ -16,6 +20,9 @@ from jaxmap.compiler import snapshots
 from jaxmap.compiler.properties import entries_that_hide_nan, is_quadratic
 from jaxmap.compiler.runtime import precision
 from jaxmap.compiler.tracing import trace
+from jaxmap.data.batch import lone_batch
+from jaxmap.engine.job import Job
+from jaxmap.options import Options
 
 FLOAT64 = np.dtype("float64")
 
@@ -63,6 +70,65 @@ def test_a_trace_that_raised_leaves_nothing_stale():
         at_two(lambda x: scaled(x) + 1 / 0)
     closed["scale"] = 4.0
     assert at_two(scaled) == 8
+
+
+class Settings:
+    scale = 1.0
+
+
+SCALE, SETTINGS, MODULE, FRAME = 1.0, Settings(), types.ModuleType("settings"), pd.DataFrame({"scale": [1.0]})
+LIST, IN_PLACE, MODULE.scale = [{"scale": 1.0}], np.ones(2), 1.0
+
+
+def from_a_helper():
+    return SCALE
+
+
+PLACES = {
+    "a helper's global": (from_a_helper, lambda value: globals().update(SCALE=value)),
+    "an attribute": (lambda: SETTINGS.scale, lambda value: setattr(SETTINGS, "scale", value)),
+    "a class": (lambda: Settings().scale, lambda value: setattr(Settings, "scale", value)),
+    "a module": (lambda: MODULE.scale, lambda value: setattr(MODULE, "scale", value)),
+    "a list": (lambda: LIST[0]["scale"], lambda value: LIST[0].update(scale=value)),
+    "an array": (lambda: IN_PLACE[1], lambda value: IN_PLACE.fill(value)),
+    "a frame": (lambda: FRAME["scale"][0], lambda value: FRAME.__setitem__("scale", value)),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_value_is_never_stale_wherever_it_is_kept(place):
+    read, write = PLACES[place]
+    function = jax.jit(functools.partial(lambda read, x: read() * x, read))
+    for value in (2.0, 3.0, 5.0, 3.0):
+        write(value)
+        assert at_two(function) == 2 * value
+
+
+def test_a_closed_over_array_may_change_its_shape():
+    closed = {}
+    scaled = jax.jit(lambda x: closed["scale"] * x)
+    for size in (2, 3, 4):
+        closed["scale"] = np.ones(size)
+        assert at_two(lambda x, size=size: scaled(x) @ np.ones(size)) == 2 * size
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_a_cached_function_takes_no_new_key_while_nothing_changes(dtype, monkeypatch):
+    """Or else JAX's caches would grow with every fit."""
+    times = np.arange(3.0)
+    predict = jax.jit(lambda k, d: jnp.exp(-k * times)[d["i"]])
+    keys, context = [], snapshots._cache_key
+    monkeypatch.setattr(snapshots, "_cache_key", lambda key: keys.append(key) or context(key))
+
+    def set_up():
+        model = Model(jaxmap.likelihoods.Normal(lambda k, d: predict(k, d)), init=1.0)
+        Job(model, lone_batch({"y": np.ones(3), "i": np.arange(3)}), Options.parse({"dtype": dtype}))
+
+    for _ in range(3):
+        set_up()
+    earlier = set(keys)
+    set_up()
+    assert set(keys) == earlier
 
 
 def test_a_model_with_nothing_cached_is_traced_once_and_shares_what_jax_has_cached():
