@@ -82,3 +82,10 @@ def test_closed_over_and_fixed_values():
 def test_an_option_that_it_cannot_honour():
     with pytest.raises(TypeError, match="cannot honour starts"):
         mode(MODELS["smooth"], {"y": Y, "s": 1.0}, starts=4)
+
+
+def test_a_jitted_model_that_closes_over_a_traced_value():
+    def solve(centre):
+        return mode(Model(jax.jit(lambda x, d: -((x - centre**2) ** 2)), init=0.0), {})
+
+    assert_allclose(jax.jit(jax.value_and_grad(solve))(3.0), [9, 6], rtol=1e-5)

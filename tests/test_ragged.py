@@ -29,6 +29,7 @@ PADDABLE = {
     "settled questions": lambda p, y, x: (
         y.sum() * (p[0] if y.shape[0] not in (0, 1, 9) and x.shape[0] == y.size else 1)
     ),
+    "the length as a number": lambda p, y, x: jnp.log(y.shape[0]) * p[0] + jnp.divide(jnp.ones(y.shape) @ y, y.size),
     "pairs": lambda p, y, x: jnp.sum(jnp.abs(y[:, None] - y)) * p[0],
 }
 MIXING = {
@@ -44,6 +45,8 @@ MIXING = {
     "one length": lambda p, y, x: y.sum() * (p[0] if y.shape[0] == 5 else p[1]),
     "one shape": lambda p, y, x: y.sum() * (p[0] if x.shape != (5, 2) else p[1]),
     "a table of lengths": lambda p, y, x: y.sum() * p[0] * {5: 0.9, 6: 0.95}.get(y.size, 1.0),
+    "the length as text": lambda p, y, x: y.sum() * p[0] * {"n5": 0.9}.get(f"n{y.size}", 1.0),
+    "the length's type": lambda p, y, x: y.sum() * (p[0] if isinstance(y.size, int) and y.size == 5 else p[1]),
     "a length that is false": lambda p, y, x: y.sum() * (p[0] if y.size - 5 else p[1]),
     "a remainder": lambda p, y, x: y.sum() * p[0] * (y.size % 6 // 4),
     "the length in a constant": lambda p, y, x: (y.shape[0] * np.array([1.0, 2])) @ p,

@@ -1,6 +1,7 @@
-"""A digest of every value that a Python function can reach: its closure, its globals, and what those hold."""
+"""The values that a Python function can reach: its closure, its globals, and what those hold."""
 
 import gc
+import itertools
 import sys
 from collections.abc import Hashable, Iterator
 from types import CodeType, FunctionType, ModuleType
@@ -14,7 +15,8 @@ import xxhash
 _LIBRARIES = {"jax", "jaxlib", "jaxmap", "numpy", "scipy", "pandas", "optax", "numpyro", *sys.stdlib_module_names}
 _LIBRARIES |= {"equinox", "diffrax", "optimistix", "lineax", "flax"}
 _SCALARS = (int, float, complex, str, bytes, np.generic, type(None))
-_MOST_VALUES = 20_000
+_MOST_VALUES, _LARGEST_ARRAY = 20_000, 2**27  # the second in bytes
+_JITTED = type(jax.jit(lambda: None))
 
 
 def digest(value: Any) -> Hashable:
@@ -29,44 +31,74 @@ def digest(value: Any) -> Hashable:
 
 def reachable_state(root: Any) -> Hashable:
     """Equal only if nothing that `root` can reach has changed. If there is too much to look at, it equals nothing."""
-    state, waiting = xxhash.xxh3_128(), [root]
-    seen: dict[int, tuple[int, Any]] = {}  # each value is kept, so that its identity is not used again
-    for _ in range(_MOST_VALUES):
-        if not waiting:
-            return state.digest()
+    state, places = xxhash.xxh3_128(), dict[int, int]()
+    for count, (value, inside) in enumerate(_reachable(root)):
+        if count == _MOST_VALUES or (issubclass(type(value), np.ndarray) and value.nbytes > _LARGEST_ARRAY):
+            return object()
+        if inside is None:
+            label: Any = places[id(value)]
+        else:
+            places[id(value)], label = count, (_label(value, inside), len(inside))
+        state.update(ascii([label]).encode())
+    return state.digest()
+
+
+def reaches_jit(root: Any) -> bool:
+    """Whether `root` can reach a function that someone other than JAX has wrapped in `jit`."""
+    values = (value for value, _ in itertools.islice(_reachable(root), _MOST_VALUES))
+    return any(type(value) is _JITTED and not _is_jaxs(value) for value in values)
+
+
+def _reachable(root: Any) -> Iterator[tuple[Any, list[Any] | None]]:
+    """Each value with those that it holds, or with `None` if it has been met before."""
+    waiting, seen = [root], {}  # each value is kept, so that its identity is not used again
+    while waiting:
         value = waiting.pop()
         if issubclass(type(value), _SCALARS):
-            state.update(ascii(value).encode())
+            yield value, []
         elif id(value) in seen:
-            state.update(f"again {seen[id(value)][0]}".encode())
+            yield value, None
         else:
-            seen[id(value)] = len(seen), value
-            label, inside = _opened(value)
-            state.update(ascii((label, len(inside))).encode())
+            seen[id(value)], inside = value, _inside(value)
             waiting.extend(inside)
-        state.update(b",")
-    return object()
+            yield value, inside
 
 
-def _opened(value: Any) -> tuple[Any, list[Any]]:
-    """What a value is, and the values that it holds."""
+def _inside(value: Any) -> list[Any]:
     kind = type(value)
-    if issubclass(kind, np.ndarray) and value.dtype.hasobject:
-        return value.shape, value.ravel().tolist()
-    if issubclass(kind, np.ndarray | jax.Array | jax.core.Tracer):
-        is_deleted = getattr(kind, "is_deleted", None) and value.is_deleted()
-        return None if is_deleted else digest(value), list(getattr(value, "__dict__", {}).values())
+    if issubclass(kind, np.ndarray):
+        return value.ravel().tolist() if value.dtype.hasobject else list(getattr(value, "__dict__", {}).values())
+    if issubclass(kind, jax.Array | jax.core.Tracer):
+        return []
     if kind is dict:
-        return "dict", [*value, *value.values()]
+        return [*value, *value.values()]
     if kind is FunctionType:
         held = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
-        return id(value.__code__), held + ([] if _is_library(value.__globals__.get("__name__")) else _globals(value))
+        return held + ([] if _is_library(value.__globals__.get("__name__")) else _globals(value))
     if issubclass(kind, ModuleType):
-        return value.__name__, [] if _is_library(value.__name__) else _attributes(value)
+        return [] if _is_library(value.__name__) else _attributes(value)
     if issubclass(kind, type):
-        return value.__qualname__, [] if _is_library(value.__module__) else [*_attributes(value), *value.__bases__]
-    inside = [each for each in gc.get_referents(value) if each is not kind]
-    return None if inside else repr(value), [kind, *inside]
+        return [] if _is_library(value.__module__) else [*_attributes(value), *value.__bases__]
+    held = [each for each in gc.get_referents(value) if each is not kind]
+    return [kind, *held] if held or not _is_library(kind.__module__) else []
+
+
+def _label(value: Any, inside: list[Any]) -> Any:
+    """What tells a value from others that hold the same ones."""
+    kind = type(value)
+    if issubclass(kind, np.ndarray):
+        return value.shape if value.dtype.hasobject else digest(value)
+    if issubclass(kind, jax.core.Tracer):
+        return digest(value)
+    if issubclass(kind, jax.Array):
+        return None if value.is_deleted() else digest(value)
+    if kind is FunctionType:
+        return id(value.__code__)
+    return None if inside else repr(value)
+
+
+def _is_jaxs(function: Any) -> bool:
+    return str(getattr(function, "__module__", None)).startswith("jax.")
 
 
 def _is_library(module: Any) -> bool:

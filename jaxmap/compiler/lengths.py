@@ -1,8 +1,8 @@
 """Tracing with a symbolic number of rows, to learn whether Python's own control flow depends on that number.
 
-JAX raises for `len(y)` or `n > 5` when it cannot tell the answer. But `n == 12` is silently false, `n in {2, 3}` and
-`table.get(n)` find nothing, and `n % 4` is not settled by a few lengths. So those are watched for, on the class of
-symbolic lengths, while the function runs.
+JAX raises for `len(y)` or `n > 5` when it cannot tell the answer. But `n == 12` and `isinstance(n, int)` are silently
+false, `n in {2, 3}` and `table.get(str(n))` find nothing, and `n % 4` is not settled by a few lengths. So those are
+watched for, on the class of symbolic lengths, while the function runs.
 """
 
 import sys
@@ -16,9 +16,10 @@ from jax.extend.core import InconclusiveDimensionOperation
 
 _EQUALITIES = ("__eq__", "__ne__", "__bool__")  # the last compares with 0
 _DIVISIONS = ("__mod__", "__rmod__", "__floordiv__", "__rfloordiv__", "__divmod__", "__rdivmod__")
-_QUESTIONS = (*_EQUALITIES, *_DIVISIONS, "__hash__", "__int__")
+_QUESTIONS = (*_EQUALITIES, *_DIVISIONS, "__hash__", "__int__", "__str__", "__repr__", "__format__", "__getattribute__")
 # JAX and jaxmap compare and hash shapes to check and to cache, and never to choose what to compute.
 _TRUSTED = ("jax", "jaxlib", "jaxmap")
+_GO_BETWEENS = {"numpy", *sys.stdlib_module_names}  # which ask on behalf of their caller
 _watching = threading.RLock()
 
 
@@ -36,8 +37,7 @@ def symbolic_length(shortest: int, longest: int) -> Iterator[Any]:
         method = getattr(kind, name, lambda _: True)  # with no __bool__, an object is true
 
         def answer(self: Any, *other: Any) -> Any:
-            caller = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-            if threading.get_ident() == thread and caller not in _TRUSTED and not _is_settled(name, self, *other):
+            if threading.get_ident() == thread and not _is_harmless(name, self, *other):
                 asked.append(name)
             return method(self, *other)
 
@@ -59,10 +59,22 @@ def symbolic_length(shortest: int, longest: int) -> Iterator[Any]:
         raise LengthMatters(asked[0])
 
 
-def _is_settled(question: str, length: Any, other: Any = 0) -> bool:
-    """Whether this is a test of equality, with the same answer at every length."""
-    if question not in _EQUALITIES:
-        return False
+def _is_harmless(question: str, length: Any, other: Any = 0) -> bool:
+    if question == "__getattribute__" and other != "__class__":  # which is how `isinstance` asks
+        return True
+    return _asker() in _TRUSTED or (question in _EQUALITIES and _is_settled(length, other))
+
+
+def _asker() -> str:
+    """The package that asked the question which `_is_harmless` is judging."""
+    frame: Any = sys._getframe(3)
+    while (package := str(frame.f_globals.get("__name__")).partition(".")[0]) in _GO_BETWEENS and frame.f_back:
+        frame = frame.f_back
+    return package
+
+
+def _is_settled(length: Any, other: Any) -> bool:
+    """Whether a test of equality has the same answer at every length."""
     if other is None or isinstance(other, str):
         return True
     if not isinstance(other, int) and not jax.export.is_symbolic_dim(other):

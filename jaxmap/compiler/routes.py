@@ -22,7 +22,9 @@ class TuningFault(Exception):
 
 def notice(fault: str) -> str:
     """What the user is told."""
-    return f"The tuned program {fault}, so this was fitted by the plain route. That is slower, and just as right."
+    return (
+        f"The tuned program {fault}, so this was fitted by the plain route. That is slower, and needs nothing from you."
+    )
 
 
 def plain_is_asked_for() -> bool:

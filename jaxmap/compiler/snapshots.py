@@ -20,7 +20,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from jaxmap.compiler.closures import reachable_state
+from jaxmap.compiler.closures import reachable_state, reaches_jit
 from jaxmap.compiler.graphs import JAX_FOLDER, equations, inner_graphs
 from jaxmap.compiler.runtime import require_own_process
 
@@ -55,7 +55,8 @@ class Snapshot:
 
     def __init__(self, model: Any) -> None:
         self._model, self._key, self._lock = model, object(), threading.Lock()
-        self._state: Hashable = None  # of the model, once JAX is known to cache some of it
+        # Of the model, once JAX is known to cache some of it. A `jit` that is inlined would leave no mark to tell by.
+        self._state: Hashable = reachable_state(model) if reaches_jit(model) else None
         self._traced: list[Any] = []  # the functions that it has traced to their end
         self._era, self._attempts = _era, 0  # of the work under way
 

@@ -40,6 +40,7 @@ def at_two(function):
 # Each makes, once, a function that JAX caches along with what `scaled` closes over.
 CACHED = {
     "jit": lambda scaled: jax.jit(scaled),
+    "inlined jit": lambda scaled: jax.jit(scaled, inline=True),
     "scan": lambda scaled: (lambda step: lambda x: lax.scan(step, x, length=1)[0])(lambda c, _: (scaled(c), None)),
     "fori": lambda scaled: (lambda body: lambda x: lax.fori_loop(0, 1, body, x))(lambda _, c: scaled(c)),
     "cond": lambda scaled: lambda x: lax.cond(x > 0, scaled, jnp.sin, x),
