@@ -4,9 +4,12 @@ import jax.numpy as jnp
 from jax import Array
 
 
-def decrease(value: Array, new_value: Array, slope: Array, new_slope: Array) -> Array:
-    """How far the objective fell. Where rounding swamps the values, the slopes at both ends still tell."""
-    blurred = jnp.abs(value - new_value) <= 64 * jnp.finfo(value.dtype).eps * jnp.abs(value)
+def decrease(value: Array, new_value: Array, slope: Array, new_slope: Array, noise: Array | float = 0.0) -> Array:
+    """How far the objective fell. Where rounding swamps the values, the slopes at both ends still tell.
+
+    `noise` is the rounding in a value beyond what its size implies.
+    """
+    blurred = jnp.abs(value - new_value) <= 64 * jnp.finfo(value.dtype).eps * jnp.abs(value) + noise
     return jnp.where(blurred, -0.5 * (slope + new_slope), value - new_value)
 
 

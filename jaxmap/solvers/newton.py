@@ -88,7 +88,9 @@ def conclude(state: State, goal: Goal, trial: Trial, found: verdict.Verdict) -> 
     value, new_value = trial.values[0] + local.kinks(z), trial.values[1] + local.kinks(trial.end)
     slope = dot(face.slope, step)
     new_slope = slope + dot(jnp.where(face.free, trial.gradients[1] - trial.gradients[0], 0), step)
-    fall = jnp.where(found.quadratic, proposal.gain, decrease(value, new_value, slope, new_slope))
+    # Residuals are off by the floor, so their sum of squares is off by that times its root.
+    noise = trial.floor * jnp.sqrt(jnp.abs(value))
+    fall = jnp.where(found.quadratic, proposal.gain, decrease(value, new_value, slope, new_slope, noise))
     # A step that ends against a wall, such as log x at its edge, is too long even if it ends lower.
     usable = jnp.isfinite(new_value + new_slope) & ~((new_slope > -1e6 * slope) & (new_slope > 1e6 * fall))
     accepted, region = resize(proposal, jnp.where(usable, fall, -jnp.inf), slope)
