@@ -19,6 +19,7 @@ SUITES = {
     "scipy": smooth.scipy,
     "poisson": edges.poisson,
     "first_calls": calls.first_calls,
+    "check": calls.check,
     "interfaces": calls.interfaces,
     "table": edges.table,
     "numpyro": edges.numpyro,

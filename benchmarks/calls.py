@@ -4,8 +4,10 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -15,8 +17,9 @@ import jaxmap
 from benchmarks import peers
 from benchmarks.smooth import prepare
 from benchmarks.timing import seconds
-from benchmarks.workloads import WORKLOADS, short_curve
+from benchmarks.workloads import FIRST, WORKLOADS, short_curve
 from jaxmap.engine import kernels
+from jaxmap.engine.check import Checker
 
 CONFIG = """data = "table.csv"
 by = "id"
@@ -47,6 +50,33 @@ def first_calls(seed):
         ratios.append(times[0] / times[1])
         print(f"  {name:20} jaxmap {times[0]:.2f} s, optax.lbfgs {times[1]:.2f} s: {ratios[-1]:.2f}x", flush=True)
     print(f"geometric mean {np.exp(np.log(ratios).mean()):.2f}x")
+
+
+def check(seed):
+    """The share of a first call that checks the tuned program, and the warm rate of the plain route beside it."""
+    spent, untimed = [], Checker.fit
+
+    def timed(*arguments):
+        began = time.perf_counter()
+        judged = untimed(*arguments)
+        spent.append(time.perf_counter() - began)
+        return judged
+
+    def share(run):
+        spent.clear()
+        with mock.patch.object(Checker, "fit", timed):
+            whole = cold(run)
+        return sum(spent) / whole
+
+    for name in FIRST:
+        work = WORKLOADS[name](np.random.default_rng(seed))
+        fit, model = prepare(work), jaxmap.Model(work.log_likelihood, work.log_prior, init=work.prior_mean)
+        alone = partial(jaxmap.fit, model, {key: rows[0] for key, rows in work.data.items()} | work.shared)
+        shares = [np.median([share(run) for _ in range(3)]) for run in (partial(fit, 100), alone)]
+        tuned = seconds(partial(fit, 2048), 4)
+        with mock.patch.dict(os.environ, JAXMAP_PLAIN_XLA="1"):
+            plain = seconds(partial(fit, 2048), 4)
+        print(f"  {name:20} 100 problems {shares[0]:.0%}, one {shares[1]:.0%}; plain route {tuned / plain:.2f}x")
 
 
 def interfaces(seed):
