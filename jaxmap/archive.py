@@ -4,6 +4,7 @@ It is an uncompressed NumPy .npz archive with a JSON header, so large arrays are
 """
 
 import collections
+import io
 import json
 import os
 import struct
@@ -61,7 +62,7 @@ def write(path: str | os.PathLike[str], archive: Archive, *, durable: bool = Tru
 
 
 def read(path: str | os.PathLike[str], *, mapped: bool = True) -> Archive:
-    """Raises `ValueError` for a torn file, or one from a later release. An array that is `mapped` is not checked."""
+    """Raises `ValueError` for a damaged file, or one from a later release."""
     try:
         with zipfile.ZipFile(path) as file:
             header = json.loads(file.read(_HEADER))
@@ -90,10 +91,12 @@ def _read_member(file: zipfile.ZipFile, member: zipfile.ZipInfo, path: str | os.
         return np.fromiter(json.loads(file.read(member)), object)
     with file.open(member) as stream:
         if path is None or member.file_size < _MAPPED or member.compress_type != zipfile.ZIP_STORED:
-            return np.lib.format.read_array(stream, allow_pickle=False)
+            return np.lib.format.read_array(io.BytesIO(stream.read()), allow_pickle=False)
         np.lib.format.read_magic(stream)
         shape, by_columns, dtype = np.lib.format.read_array_header_2_0(stream)
         offset = member.header_offset + 30 + stream.tell()
+        while stream.read(_MAPPED):  # the checksum is tested at the end
+            pass
     if dtype.hasobject:
         raise ValueError(f"{member.filename} holds Python objects")
     with open(path, "rb") as raw:

@@ -7,11 +7,13 @@ edge, so a mode on the edge is found exactly.
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxmap.names import is_reference
+from jaxmap.overrides import inherits
 
 Shape = tuple[int, ...]
 
@@ -52,7 +54,14 @@ class Constraint:
 
     def log_jacobian(self, z: Array, of_bounds: Array) -> Array:
         """log |d value / d unconstrained|. `of_bounds` holds that of each coordinate's log or logit."""
-        return jnp.sum(of_bounds)
+        if inherits(self, Constraint, ["to_value"]):
+            return jnp.sum(of_bounds)
+        slopes = jax.jacfwd(self.to_value)(z).reshape(-1, z.size)
+        return jnp.sum(of_bounds) + 0.5 * jnp.linalg.slogdet(slopes.T @ slopes)[1]
+
+    def value_ends(self, shape: Shape, low: Any, high: Any) -> tuple[Any, Any]:
+        """The lowest and the highest value of each element, given what `bounds` is given."""
+        return self.bounds(shape, low, high) if inherits(self, Constraint, ["to_value"]) else (low, high)
 
     def ends(self) -> tuple[Any, Any]:
         """The limits of each element: numbers, arrays, names of entries of `data`, or `None`."""
@@ -66,7 +75,7 @@ class Constraint:
         return hash(type(self))
 
     def __repr__(self) -> str:
-        return "real"
+        return "real" if type(self) is Constraint else type(self).__name__
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,6 +154,9 @@ class Ordered(Constraint):
     def bounds(self, shape: Shape, low: Any, high: Any) -> tuple[Any, Any]:
         return jnp.where(np.arange(shape[-1]) == 0, low, 0.0), np.inf
 
+    def log_jacobian(self, z: Array, of_bounds: Array) -> Array:
+        return jnp.sum(of_bounds)
+
     def at_bound(self, on_edge: Array) -> Array:
         return on_edge | jnp.concatenate([on_edge[..., 1:], jnp.zeros_like(on_edge[..., :1])], -1)
 
@@ -184,6 +196,9 @@ class PositiveDefinite(Constraint):
     def open_bounds(self, shape: Shape, low: Any, high: Any) -> tuple[Any, Any]:
         return np.where(np.equal(*np.tril_indices(shape[-1])), 0, -np.inf), np.inf
 
+    def value_ends(self, shape: Shape, low: Any, high: Any) -> tuple[Any, Any]:
+        return jnp.where(np.eye(shape[-1], dtype=bool), jnp.maximum(low, 0), low), high
+
     def folded(self, before: Array, after: Array) -> Array:
         return np.equal(*_triangle(after)) & (jnp.abs(after) <= 0.1 * jnp.abs(before))
 
@@ -209,3 +224,4 @@ positive = Interval(0.0, None)
 simplex = Simplex()
 ordered = Ordered()
 positive_definite = PositiveDefinite()
+BUILT_IN = Constraint, Interval, Simplex, Ordered, PositiveDefinite

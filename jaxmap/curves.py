@@ -47,6 +47,8 @@ class Curves:
         if x is not None and x not in whole.examples:
             raise ValueError(f"x names {x!r}, which is not an entry of the data. {choices(x, whole.examples)}")
         self.reads = Evaluator(self.predict, result.layout.example(FLOAT64), whole).traced.graph.reads
+        if result.fingerprints is not None:
+            result.fingerprints.require_unchanged([*self.reads, self.observed])
 
     def __call__(self, index: int) -> Curve:
         batch, ids = self.batch, range(index, index + 1)

@@ -1,6 +1,7 @@
 """Writing files so that a crash or a full disk leaves no half of one."""
 
 import os
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -18,10 +19,14 @@ def written_whole(path: str | os.PathLike[str], *, durable: bool = True) -> Iter
         raise ValueError(f"{path} is not an ordinary file, so it cannot be replaced. Name another.")
     draft = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
+        if target.exists():  # private until it has the permissions of the file that it replaces
+            draft.touch(0o600)
         yield draft
         if durable:
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
         draft.replace(target)
     except OSError as error:
         raise OSError(error.errno, f"Could not write {path}: {error.strerror or error}") from error

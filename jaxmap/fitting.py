@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,16 @@ import numpy as np
 from jaxmap.compiler.routes import notice
 from jaxmap.data.batch import array_batch, lone_batch
 from jaxmap.data.groups import grouped_batch
+from jaxmap.engine.causes import cause_of_non_finite
 from jaxmap.engine.job import Job
 from jaxmap.inference.evidence import laplace_evidence
 from jaxmap.model import Model
 from jaxmap.options import Options
 from jaxmap.result import Result
+from jaxmap.status import Status
+from jaxmap.summary import names_of
+
+_MOST_CAUSES = 3  # problems whose data are looked into, for the summary
 
 
 def fit(model: Model, data: Any = None, **options: Any) -> Result:
@@ -80,4 +86,15 @@ def result_of(job: Job, *, covariance: bool = True) -> Result:
         )
         warnings.warn(notes[-1], stacklevel=3)
     batch, evidence = job.batch, functools.partial(laplace_evidence, job, flat)
-    return Result(batch.shape, job.layout, flat, job.ends, batch.groups, tuple(notes), batch, evidence, job.model)
+    result = Result(
+        batch.shape, job.layout, flat, job.ends, batch.groups, tuple(notes), batch, evidence, job.model,
+        fingerprints=job.fingerprints,
+    )  # fmt: skip
+    return replace(result, notes=result.notes + _causes(job, result))
+
+
+def _causes(job: Job, result: Result) -> tuple[str, ...]:
+    ids = np.flatnonzero(result.flat.status == Status.NON_FINITE)[:_MOST_CAUSES]
+    causes = [cause_of_non_finite(job, int(index)) for index in ids]
+    places = [f" at {name}" if result.shape else "" for name in names_of(result, ids)]
+    return tuple(f"NON_FINITE{place}: {cause}." for place, cause in zip(places, causes, strict=True) if cause)

@@ -18,8 +18,10 @@ from jax.scipy.special import gammaln
 from jaxmap.compiler.graphs import with_argument_of
 from jaxmap.compiler.special import stirling_remainder
 from jaxmap.names import look_up
+from jaxmap.overrides import inherits, is_current
 
 Information = list[tuple[Array, Array]]
+_DENSITY = "logpdf", "__call__"  # the methods that decide it
 
 
 class Misfit(NamedTuple):
@@ -33,7 +35,7 @@ class Misfit(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Likelihood:
-    """The base class. A family gives `logpdf` and `information`, in terms of its own fields."""
+    """The base class. A family gives `logpdf` and, if it can, `information`, in terms of its own fields."""
 
     predict: Callable[[Any, Any], Any]
     _: KW_ONLY
@@ -52,6 +54,15 @@ class Likelihood:
     def information(self, y: Array, location: Any, *arguments: Array) -> Information:
         """Pairs of a quantity and each observation's Fisher information about it. The quantities are orthogonal."""
         raise NotImplementedError
+
+    @property
+    def knows_its_information(self) -> bool:
+        """A subclass that changes the density and not the information has lost it."""
+        return is_current(self, "information", _DENSITY) and not inherits(self, Likelihood, ["information"])
+
+    @property
+    def is_least_squares(self) -> bool:
+        return False
 
     def location(self, params: Any, data: Any) -> Any:
         """The prediction, in the form in which the family is stable."""
@@ -99,6 +110,10 @@ class Normal(Likelihood):
             return [(location, jnp.ones(()))]
         (scale,) = arguments
         return [(location, 1 / scale**2), (scale, 2 / scale**2)]
+
+    @property
+    def is_least_squares(self) -> bool:
+        return inherits(self, Normal, _DENSITY)
 
     def misfit(self, params: Any, data: Any) -> Misfit:
         y, mean = self._inputs(params, data)

@@ -1,19 +1,35 @@
 """Opening what `Result.save` or a checkpoint wrote."""
 
 import os
+from typing import Any
 
 from jaxmap import archive
 from jaxmap.conjugate.regression import RidgeResult
+from jaxmap.inference.empirical_bayes import SAVED, SAVED_BY_NAME, EmpiricalBayesResult
 from jaxmap.result import Result
+from jaxmap.status import Status
 
 
-def load(path: str | os.PathLike[str]) -> Result:
-    """A saved result. Its large arrays stay on disk, and are read as they are used."""
+def load(path: str | os.PathLike[str]) -> Result | EmpiricalBayesResult:
+    """A saved result, once its checksums hold. Its large arrays stay on disk, and are read as they are used."""
     if os.path.isdir(path):
         raise ValueError(f"{path} is a folder. Load one file, or run the job again with this folder as its checkpoint.")
     fields = archive.read(path)._asdict()
-    extras, prefix = fields.pop("extras"), "hyperparameters/"
-    fields["hyperparameters"] = {k.removeprefix(prefix): v[()] for k, v in extras.items() if k.startswith(prefix)}
+    extras = fields.pop("extras")
+    fields["hyperparameters"] = _under("hyperparameters/", extras)
     if "log_evidence" in extras:
         fields["find_evidence"] = lambda: extras["log_evidence"]
-    return RidgeResult(**fields, root=extras["root"]) if "root" in extras else Result(**fields)
+    result = RidgeResult(**fields, root=extras["root"]) if "root" in extras else Result(**fields)
+    return _with_what_was_learned(result, extras) if "learned/status" in extras else result
+
+
+def _with_what_was_learned(fit: Result, extras: dict[str, Any]) -> EmpiricalBayesResult:
+    fields = {name: extras[f"learned/{name}"] for name in SAVED}
+    fields |= {name: fields[name].tolist() for name in ("names", "log_evidence", "quadrature")}
+    fields |= {"status": Status(int(fields["status"])), "notes": tuple(fields["notes"].tolist())}
+    fields |= {name: _under(f"learned/{name}/", extras) for name in SAVED_BY_NAME}
+    return EmpiricalBayesResult(hyperparameters=fit.hyperparameters, fit=fit, **fields)
+
+
+def _under(prefix: str, extras: dict[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(prefix): value[()] for name, value in extras.items() if name.startswith(prefix)}

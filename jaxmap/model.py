@@ -54,6 +54,10 @@ class Model:
         """The prior of each leaf that has one, when they were given by name."""
         return {} if callable(self.log_prior) else by_leaf(self.log_prior, named_leaves(params), "log_prior")
 
+    def start_priors(self, params: Any) -> dict[str, Prior]:
+        """Those over which `starts=n` spreads its points."""
+        return self.priors(params)
+
     def total_log_likelihood(self, params: Any, data: Any) -> Array:
         return _total("log_likelihood", self.log_likelihood, params, data)
 

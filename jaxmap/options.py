@@ -25,6 +25,7 @@ class Options:
     starts: Any = 1
     seed: int = 0
     fixed: Any = None
+    rows: Any = None
     jacobian: bool = False
     errors: str = "auto"
     progress: bool | None = None
@@ -41,7 +42,8 @@ class Options:
         dtype = _dtype(values["dtype"])
         tolerance = DEFAULT_TOLERANCE[dtype.name] if values["tolerance"] is None else values["tolerance"]
         devices = [values["devices"]] if isinstance(values["devices"], jax.Device) else values["devices"]
-        options = replace(cls(**given), dtype=dtype, tolerance=tolerance, devices=devices)
+        rows = [values["rows"]] if isinstance(values["rows"], str) else values["rows"]
+        options = replace(cls(**given), dtype=dtype, tolerance=tolerance, devices=devices, rows=rows)
 
         starts = options.starts
         listed = isinstance(starts, list | tuple) or np.ndim(starts) > 0
@@ -53,6 +55,7 @@ class Options:
                 "a count of 1 or more, or a list of starts",
             ),
             "seed": (_is_count(options.seed, 0), "a whole number, 0 or more"),
+            "rows": (rows is None or _are_names(rows), "a list of one or more names of entries"),
             "jacobian": (isinstance(options.jacobian, bool | np.bool_), "True or False"),
             "errors": (isinstance(options.errors, str) and options.errors in ("auto", "none"), '"auto" or "none"'),
             "progress": (options.progress is None or isinstance(options.progress, bool), "True, False or None"),
@@ -85,6 +88,10 @@ def _are_local_devices(given: Any) -> bool:
     if not isinstance(given, list | tuple) or not given:
         return False
     return all(isinstance(device, jax.Device) and device.process_index == jax.process_index() for device in given)
+
+
+def _are_names(given: Any) -> bool:
+    return isinstance(given, list | tuple | set) and bool(given) and all(isinstance(name, str) for name in given)
 
 
 def _dtype(given: Any) -> np.dtype:

@@ -40,6 +40,10 @@ class Prior:
     def logpdf(self, x: Array, *arguments: Array) -> Array:
         raise NotImplementedError
 
+    def marginal(self, *arguments: np.ndarray) -> Any:
+        """Each element's distribution, with SciPy's `cdf` and `ppf`, over which to spread starts. Or else `None`."""
+        return None
+
     def log_density(self, x: Any, params: Any = None, data: Any = None) -> Array:
         """The log density of `x`, summed over its elements. Named arguments come from `params` and `data`."""
         x = jnp.asarray(x, float)
@@ -50,6 +54,12 @@ class Prior:
             raise ValueError(f"{type(self).__name__}'s arguments {shapes} are larger than its parameter {x.shape}.")
         valid = [jnp.all(values[name] > 0) for name in self.positive_arguments if name in values]
         return jnp.sum(terms) + jnp.where(jnp.all(jnp.array(valid)), 0.0, jnp.nan)
+
+
+def _scipy() -> Any:
+    from scipy import stats  # which is slow to import
+
+    return stats
 
 
 class _OnPositives(Prior):
@@ -66,6 +76,9 @@ class Normal(Prior):
     def logpdf(self, x: Array, *arguments: Array) -> Array:
         return stats.norm.logpdf(x, *arguments)
 
+    def marginal(self, *arguments: np.ndarray) -> Any:
+        return _scipy().norm(*arguments)
+
 
 @dataclass(frozen=True, eq=False)
 class MultivariateNormal(Prior):
@@ -80,6 +93,10 @@ class MultivariateNormal(Prior):
             raise ValueError(f"MultivariateNormal's covariance {covariance.shape} does not suit a vector {x.shape}.")
         return jnp.asarray(stats.multivariate_normal.logpdf(x - loc, jnp.zeros(x.shape[-1]), covariance))
 
+    def marginal(self, *arguments: np.ndarray) -> Any:
+        loc, covariance = arguments
+        return _scipy().norm(loc, np.sqrt(np.diagonal(covariance, axis1=-2, axis2=-1)))
+
 
 @dataclass(frozen=True, eq=False)
 class LogNormal(_OnPositives):
@@ -91,6 +108,10 @@ class LogNormal(_OnPositives):
     def logpdf(self, x: Array, *arguments: Array) -> Array:
         return jnp.where(x <= 0, -jnp.inf, stats.norm.logpdf(jnp.log(x), *arguments) - jnp.log(x))
 
+    def marginal(self, *arguments: np.ndarray) -> Any:
+        loc, scale = arguments
+        return _scipy().lognorm(scale, scale=np.exp(loc))
+
 
 @dataclass(frozen=True, eq=False)
 class HalfNormal(_OnPositives):
@@ -98,6 +119,9 @@ class HalfNormal(_OnPositives):
 
     def logpdf(self, x: Array, *arguments: Array) -> Array:
         return jnp.where(x < 0, -jnp.inf, stats.norm.logpdf(x, 0, *arguments) + np.log(2))
+
+    def marginal(self, *arguments: np.ndarray) -> Any:
+        return _scipy().halfnorm(0, *arguments)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +134,9 @@ class StudentT(Prior):
     def logpdf(self, x: Array, *arguments: Array) -> Array:
         return stats.t.logpdf(x, *arguments)
 
+    def marginal(self, *arguments: np.ndarray) -> Any:
+        return _scipy().t(*arguments)
+
 
 @dataclass(frozen=True, eq=False)
 class Cauchy(Prior):
@@ -118,6 +145,9 @@ class Cauchy(Prior):
 
     def logpdf(self, x: Array, *arguments: Array) -> Array:
         return stats.cauchy.logpdf(x, *arguments)
+
+    def marginal(self, *arguments: np.ndarray) -> Any:
+        return _scipy().cauchy(*arguments)
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +159,9 @@ class Laplace(Prior):
 
     def logpdf(self, x: Array, *arguments: Array) -> Array:
         return stats.laplace.logpdf(x, *arguments)
+
+    def marginal(self, *arguments: np.ndarray) -> Any:
+        return _scipy().laplace(*arguments)
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,6 +176,10 @@ class Gamma(_OnPositives):
         shape, rate = arguments
         return stats.gamma.logpdf(x, shape, scale=1 / rate)
 
+    def marginal(self, *arguments: np.ndarray) -> Any:
+        shape, rate = arguments
+        return _scipy().gamma(shape, scale=1 / rate)
+
 
 @dataclass(frozen=True, eq=False)
 class InverseGamma(_OnPositives):
@@ -155,6 +192,10 @@ class InverseGamma(_OnPositives):
     def logpdf(self, x: Array, *arguments: Array) -> Array:
         shape, scale = arguments
         return jnp.where(x <= 0, -jnp.inf, stats.gamma.logpdf(1 / x, shape, scale=1 / scale) - 2 * jnp.log(x))
+
+    def marginal(self, *arguments: np.ndarray) -> Any:
+        shape, scale = arguments
+        return _scipy().invgamma(shape, scale=scale)
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,6 +210,9 @@ class Beta(Prior):
 
     def logpdf(self, x: Array, *arguments: Array) -> Array:
         return stats.beta.logpdf(x, *arguments)
+
+    def marginal(self, *arguments: np.ndarray) -> Any:
+        return _scipy().beta(*arguments)
 
 
 @dataclass(frozen=True, eq=False)
@@ -204,3 +248,7 @@ class Uniform(Prior):
     def logpdf(self, x: Array, *arguments: Array) -> Array:
         low, high = arguments
         return jnp.where((x < low) | (x > high), -jnp.inf, -jnp.log(high - low))
+
+    def marginal(self, *arguments: np.ndarray) -> Any:
+        low, high = arguments
+        return _scipy().uniform(low, high - low)

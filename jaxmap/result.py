@@ -14,10 +14,11 @@ import numpy as np
 
 from jaxmap import archive, uncertainty
 from jaxmap.data.batch import Batch
+from jaxmap.data.fingerprints import Fingerprints
 from jaxmap.model import Model
 from jaxmap.objective.coordinates import Layout
 from jaxmap.solvers.answer import Answer
-from jaxmap.status import Status
+from jaxmap.status import NoEvidence, Status
 from jaxmap.summary import as_html, as_text, describe
 
 _FRAMES = ("pandas", "polars")
@@ -37,9 +38,16 @@ class Result:
     find_evidence: Callable[[], np.ndarray] | None = None
     model: Model | None = None  # nor is the model
     hyperparameters: dict[str, Any] = field(default_factory=dict)  # of `empirical_bayes` and `conjugate.ridge`
+    fingerprints: Fingerprints | None = None  # of the data
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"batch": None, "find_evidence": None, "model": None}
+        dropped = dict.fromkeys(("batch", "find_evidence", "model", "fingerprints"))
+        return vars(self) | dropped | {"flat": self._stored}
+
+    @property
+    def _stored(self) -> Answer:
+        """Without what only `derive` needs."""
+        return self.flat._replace(covariance_root=None)
 
     def _shaped(self, array: Any) -> Any:
         return None if array is None else array.reshape(self.shape + array.shape[1:])[()]
@@ -86,7 +94,7 @@ class Result:
     def log_evidence(self) -> Any:
         """log p(data) by Laplace's method in unconstrained space, or exactly for a closed form. NaN with no mode."""
         if self.find_evidence is None:
-            raise ValueError(
+            raise NoEvidence(
                 "log_evidence needs the data, which a stored result does not hold. Read it before storing."
             )
         return self._shaped(self.find_evidence())
@@ -136,8 +144,15 @@ class Result:
 
     def derive(self, fn: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
         """`(values, errors)` of `fn(params, data)` for each problem, by the delta method."""
-        if self.batch is None:
+        if self.batch is None or self.fingerprints is None:
             raise ValueError("derive needs the data, which a stored result does not hold. Call it on a fresh result.")
+        reads = uncertainty.entries_read(self.batch, self.layout, fn)
+        self.fingerprints.require_unchanged(reads)
+        for name in sorted(self.batch.rows.unsure.intersection(reads)) if self.batch.rows else ():
+            raise ValueError(
+                f"The model does not read {name!r}, so nothing shows whether mask= shortens it. Fit again, and name "
+                "the entries that hold a value for each observation in rows=."
+            )
         values, errors = uncertainty.derive(self.batch, self.layout, self.flat, fn)
         return jax.tree.map(self._shaped, values), jax.tree.map(self._shaped, errors)
 
@@ -178,12 +193,16 @@ class Result:
 
     def save(self, path: str | os.PathLike[str], *, evidence: bool = True) -> None:
         """Write one file, whole or not at all, for `jaxmap.load`. `evidence=False` saves computing `log_evidence`."""
-        extras = self._extras()
+        self.write(path, evidence, {})
+
+    def write(self, path: str | os.PathLike[str], evidence: bool, members: dict[str, np.ndarray]) -> None:
+        """`save`, with more `members` in the file."""
+        extras = self._extras() | members
         if evidence or "log_evidence" in vars(self):
-            with contextlib.suppress(ValueError):  # this result has none
+            with contextlib.suppress(NoEvidence):
                 extras["log_evidence"] = np.reshape(self.log_evidence, -1)
         archive.write(
-            path, archive.Archive(self.shape, self.layout, self.flat, self.ends, self.labels, self.notes, extras)
+            path, archive.Archive(self.shape, self.layout, self._stored, self.ends, self.labels, self.notes, extras)
         )
 
     def _extras(self) -> dict[str, np.ndarray]:

@@ -3,6 +3,10 @@
 from enum import IntEnum
 
 
+class NoEvidence(ValueError):
+    """A result cannot give its evidence, whatever its data are."""
+
+
 class Status(IntEnum):
     """The outcome of one problem. Only `CONVERGED` comes with standard errors."""
 
@@ -25,11 +29,12 @@ _ADVICE = {
     Status.MAX_STEPS: "The steps ran out. Raise max_steps, or start nearer the mode.",
     Status.STALLED: (
         "No step helps, yet this is not a smooth mode. Write a penalty with abs() as priors.Laplace, "
-        "and declare each edge of the domain in constraints."
+        "declare each edge of the domain in constraints, and smooth a comparison with a parameter by a sigmoid."
     ),
     Status.NO_MODE: (
         "The posterior keeps rising towards infinity or an edge, as with separated data or all-zero counts. "
-        "Add a prior, or try another start."
+        "Add a prior, or try another start. If a scale collapses to 0, as in a centred hierarchical model, "
+        "learn it with empirical_bayes, or write each effect as that scale times a standard normal."
     ),
     Status.NOT_IDENTIFIED: (
         "The posterior is flat in some direction. Add a prior, hold a parameter with fixed=, or try another start."

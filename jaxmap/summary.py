@@ -98,9 +98,13 @@ def labels_of(result: "Result", ids: np.ndarray) -> list[tuple[object, ...]]:
     return list(zip(*(column.astype(object) for column in columns), strict=True))
 
 
+def names_of(result: "Result", ids: np.ndarray) -> list[str]:
+    return [repr(row[0] if len(row) == 1 else row) for row in labels_of(result, ids)]
+
+
 def _which(result: "Result", chosen: np.ndarray) -> str:
     ids = np.flatnonzero(chosen)
-    names = [repr(row[0] if len(row) == 1 else row) for row in labels_of(result, ids[:_MOST_EXAMPLES])]
+    names = names_of(result, ids[:_MOST_EXAMPLES])
     return f"{len(ids):,}" + (f" (at {', '.join(names)}{', ...' * (len(ids) > len(names))})" if names else "")
 
 

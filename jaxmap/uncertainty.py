@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from jaxmap.compiler.graphs import primitives
+from jaxmap.compiler.graphs import primitives, replay
+from jaxmap.compiler.singularities import guarded
 from jaxmap.data.batch import Batch
-from jaxmap.engine.evaluation import evaluate
+from jaxmap.engine.evaluation import FLOAT64, Evaluator, evaluate
 from jaxmap.objective.coordinates import Layout
 from jaxmap.solvers.answer import Answer
 
@@ -39,27 +40,43 @@ def interval(flat: Answer, ends: tuple[np.ndarray, np.ndarray], level: float) ->
         return low.astype(x.dtype), high.astype(x.dtype)
 
 
+def entries_read(batch: Batch, layout: Layout, function: Callable[[Any, Any], Any]) -> tuple[str, ...]:
+    return Evaluator(function, layout.example(FLOAT64), batch.whole().form()).traced.graph.reads
+
+
 def derive(batch: Batch, layout: Layout, flat: Answer, function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
-    """With J the function's Jacobian and C the covariance, the errors are the roots of the diagonal of J C J'."""
+    """With J the function's Jacobian and C the covariance, the errors are the roots of the diagonal of J C J'.
+
+    Where C is ill-conditioned that would cancel, and they are the lengths of the rows of J W, with W W' = C.
+    """
 
     def values(point: Any, data: Any) -> Any:
         return jax.tree.map(lambda y: jnp.asarray(y, float), function(layout.unflatten(point), data))
 
     def with_errors(arguments: Any, data: Any) -> Any:
-        point, covariance = arguments
+        point, covariance, root = arguments
 
         def errors(slopes: Any) -> Any:
             unknown = jnp.isnan(jnp.diag(covariance))
-            variance = jnp.sum(slopes @ jnp.nan_to_num(covariance) * slopes, -1)
             lacking = jnp.any(unknown & (slopes != 0), -1) | unknown.all()
+            variance = jnp.sum(slopes @ jnp.nan_to_num(covariance) * slopes, -1)
+            if root is not None:
+                variance = jnp.where(root.any(), jnp.sum((slopes @ root) ** 2, -1), variance)
             return jnp.where(lacking, jnp.nan, jnp.sqrt(jnp.maximum(variance, 0)))
 
+        closed, shapes = jax.make_jaxpr(values, return_shape=True)(point, data)
+
+        def with_guards(point: Any) -> Any:
+            outputs = replay(closed.jaxpr, closed.consts, jax.tree.leaves((point, data)), guarded)
+            return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
         # Reverse mode would take a pass for each output, such as each point of a long curve.
-        closed = jax.make_jaxpr(values)(point, data)
         forward = "custom_vjp_call" not in primitives(closed) and sum(a.size for a in closed.out_avals) > point.size
-        return values(point, data), jax.tree.map(errors, (jax.jacfwd if forward else jax.jacrev)(values)(point, data))
+        found = values(point, data)
+        spreads = jax.tree.map(errors, (jax.jacfwd if forward else jax.jacrev)(with_guards)(point))
+        return found, jax.tree.map(lambda y, spread: jnp.where(jnp.isfinite(y), spread, jnp.nan), found, spreads)
 
     if flat.covariance is None:
         found = evaluate(batch, values, flat.params)
         return found, jax.tree.map(lambda y: np.full_like(y, np.nan), found)
-    return evaluate(batch, with_errors, (flat.params, flat.covariance))
+    return evaluate(batch, with_errors, (flat.params, flat.covariance, flat.covariance_root))

@@ -68,7 +68,7 @@ def test_every_solver_lowers_for_cuda_with_tf32_off(solver, monkeypatch):
             traced = jax.jit(lambda *given: kernel.program(*given)).trace(common, shapes, np.int32(1))
             raise Lowered(kernel.program.sizes.lanes, traced.lower(lowering_platforms=("cuda",)).as_text())
 
-    monkeypatch.setattr(Kernel, "__call__", lower)
+    monkeypatch.setattr(Kernel, "witnessed", lower)
     monkeypatch.setattr(jax, "device_put", lambda values, device: values)
     job = Job(CURVE, array_batch({"y": Y}, None, 1, None), Options.parse({"solver": solver, "dtype": "float32"}))
     with pytest.raises(Lowered) as caught:

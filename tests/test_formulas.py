@@ -35,11 +35,6 @@ def test_arithmetic(text, expected):
     assert_allclose(parse(text, "model")({"lambda": 3.0}, data), expected, rtol=1e-14)
 
 
-def test_a_power_of_a_zero_dose_has_finite_derivatives():
-    hessian = jax.hessian(lambda p: parse("(x / p[0])^p[1]", "model")({"p": p}, {"x": 0.0}))(np.array([2.0, 0.5]))
-    assert not np.any(hessian)
-
-
 @pytest.mark.parametrize(
     ("text", "message"),
     [

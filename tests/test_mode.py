@@ -89,3 +89,31 @@ def test_a_jitted_model_that_closes_over_a_traced_value():
         return mode(Model(jax.jit(lambda x, d: -((x - centre**2) ** 2)), init=0.0), {})
 
     assert_allclose(jax.jit(jax.value_and_grad(solve))(3.0), [9, 6], rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", [lambda modes: modes, jnp.square])
+def test_a_failure_that_is_masked_leaves_the_shared_gradient_finite(loss):
+    model = Model(lambda m, d: stats.norm.logpdf(d["y"], m), priors.Normal(0, "tau"), init=0.0)
+    y = np.array([[1.0, 2], [np.nan, 0], [3, 1]])
+
+    def total(tau):
+        modes, status = jax.vmap(lambda y: mode(model, {"y": y, "tau": tau}, return_status=True))(y)
+        return jnp.where(status == Status.CONVERGED, loss(modes), 0).sum()
+
+    expected = jax.grad(lambda tau: loss(np.array([3.0, 4]) / (2 + tau**-2)).sum())(0.7)
+    assert_allclose(jax.grad(total)(0.7), expected, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_gradients_with_estimated_noise_and_with_no_dense_hessian():
+    slope = Model(jaxmap.likelihoods.Normal(lambda a, d: a * T), init=1.0)
+    assert_allclose(jax.grad(lambda y: mode(slope, {"y": y}))(jnp.asarray(Y)), T / (T @ T), atol=1e-4)
+    large = Model(lambda w, d: -0.5 * (d["y"] - w) ** 2, priors.Normal(0, 1), init=np.zeros(3001))
+    assert_allclose(jax.grad(lambda y: mode(large, {"y": y}).sum())(jnp.ones(3001)), 0.5, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_whole_numbers_do_not_overflow():
+    model, t = Model(lambda a, d: -((d["y"] - a * d["t"] ** 3 / 1e9) ** 2), init=0.0), jnp.array([1000, 1500, 2000])
+    assert jax.jit(lambda t: mode(model, {"t": t, "y": 2 * (t / 1e3) ** 3}))(t) == pytest.approx(2, rel=1e-4)

@@ -1,5 +1,7 @@
 """NumPyro models, against NumPyro's own MAP estimate and against closed forms."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -105,3 +107,57 @@ def test_what_has_no_mode_to_find_is_refused():
         jaxmap.from_numpyro(lambda: numpyro.sample("k", dist.Poisson(3.0)), {})
     with pytest.raises(ValueError, match="'b' depends on another parameter"):
         jaxmap.from_numpyro(lambda: numpyro.sample("b", dist.Uniform(0, numpyro.sample("a", dist.Exponential()))), {})
+
+
+def fitted(function, y, example=None, **options):
+    result = jaxmap.fit(jaxmap.from_numpyro(function, {"y": y if example is None else example}), {"y": y}, **options)
+    assert result.converged
+    return result.params
+
+
+@pytest.mark.slow
+def test_an_angle_crosses_its_seam():
+    def heading(y):
+        numpyro.sample("y", dist.VonMises(numpyro.sample("a", dist.VonMises(-1.0, 0.5)), 5.0), obs=y)
+
+    expected = np.angle(150 * np.exp(2.5j) + 0.5 * np.exp(-1j))
+    assert fitted(heading, np.full(30, 2.5))["a"] == pytest.approx(expected)
+
+
+@pytest.mark.slow
+def test_bounds_and_scales_follow_the_length():
+    def model(y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("a", dist.Laplace(0, 2 / len(y))), 1), obs=y)
+        numpyro.sample("z", dist.Normal(numpyro.sample("b", dist.Uniform(0, len(y))), 1), obs=30.0)
+
+    assert fitted(model, np.ones(40), np.ones(10)) == pytest.approx({"a": 0.5, "b": 30})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("validating", [True, False])
+def test_a_parameter_that_ends_an_observed_support(validating):
+    def tanks(y):
+        top = numpyro.sample("top", dist.LogNormal(1.0, 0.5))
+        with numpyro.handlers.mask(mask=y < 50):
+            numpyro.sample("y", dist.Uniform(0, top), obs=y)
+
+    with numpyro.validation_enabled(validating):
+        assert fitted(tanks, np.array([2.0, 9.0, 99.0, 7.0]))["top"] == 9
+
+
+@pytest.mark.slow
+def test_starts_are_spread_over_the_prior():
+    def model(y):
+        numpyro.factor("well", 30 * jnp.exp(-((numpyro.sample("x", dist.Normal(0, 100)) - y) ** 2) / 50))
+
+    assert fitted(model, 80.0, starts=33)["x"] == pytest.approx(80, abs=0.1)
+
+
+def test_threads_do_not_share_handlers():
+    model = jaxmap.from_numpyro(schools, CASES[schools])
+
+    def value(centre):
+        return model.negative_log_posterior({"centre": centre, "effect": np.zeros(5)}, CASES[schools])
+
+    with ThreadPoolExecutor(8) as pool:
+        assert_allclose(list(pool.map(value, range(64))), list(map(value, range(64))))

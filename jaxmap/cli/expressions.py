@@ -22,11 +22,9 @@ _TOKEN = re.compile(
 
 
 def _power(base: Any, exponent: Any) -> Any:
-    """With derivatives that stay finite at a base of 0, as at a dose of 0."""
-    if isinstance(exponent, float) and exponent.is_integer() and abs(exponent) <= 64:
-        return jnp.asarray(base, float) ** int(exponent)
-    at_zero = jnp.where(exponent > 0, 0.0, jnp.where(exponent == 0, 1.0, jnp.inf))
-    return jnp.where(base == 0, at_zero, jnp.where(base == 0, 1.0, base) ** exponent)
+    """A small whole power is a product, which is quicker and exact."""
+    is_whole = isinstance(exponent, float) and exponent.is_integer() and abs(exponent) <= 64
+    return jnp.asarray(base, float) ** (int(exponent) if is_whole else exponent)
 
 
 def _extreme(of_rows: Callable[..., Any], of_pair: Callable[..., Any]) -> Callable[..., Any]:

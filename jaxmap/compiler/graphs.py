@@ -81,23 +81,26 @@ def primitives(graph: Any) -> set[str]:
     return {equation.primitive.name for equation in equations(graph)}
 
 
-def replace_everywhere(closed: Any, wanted: Callable[[Equation], bool], apply: Apply) -> Any:
-    """A closed jaxpr with `apply` in charge of the `wanted` equations, inside loops, branches and calls too."""
+def everywhere(wanted: Callable[[Equation], bool], apply: Apply) -> Apply:
+    """Puts `apply` in charge of the `wanted` equations, inside loops, branches and calls too."""
 
     def visit(equation: Equation, inputs: list[Any]) -> list[Any]:
         if wanted(equation):
             return apply(equation, inputs)
-        return bind(equation, inputs, **{name: inside(value) for name, value in equation.params.items()})
+        changes = {name: replace_everywhere(value, wanted, apply) for name, value in equation.params.items()}
+        return bind(equation, inputs, **changes)
 
-    def inside(value: Any) -> Any:
-        if isinstance(value, tuple) and any(map(is_graph, value)):
-            return getattr(type(value), "_make", tuple)(map(inside, value))
-        if not is_graph(value) or not any(map(wanted, equations(value))):
-            return value
-        replaced = retrace(as_closed(value), visit)
-        return replaced if isinstance(value, ClosedJaxpr) else replaced.jaxpr
+    return visit
 
-    return inside(closed)
+
+def replace_everywhere(value: Any, wanted: Callable[[Equation], bool], apply: Apply) -> Any:
+    """A graph, or a tuple of them, traced again through `everywhere`. Anything else comes back as it is."""
+    if isinstance(value, tuple) and any(map(is_graph, value)):
+        return getattr(type(value), "_make", tuple)(replace_everywhere(each, wanted, apply) for each in value)
+    if not is_graph(value) or not any(map(wanted, equations(value))):
+        return value
+    replaced = retrace(as_closed(value), everywhere(wanted, apply))
+    return replaced if isinstance(value, ClosedJaxpr) else replaced.jaxpr
 
 
 def variables(atoms: Sequence[Any]) -> list[Any]:
@@ -160,6 +163,11 @@ def has_jax_rule(equation: Equation) -> bool:
     rule = equation.params["jvp_jaxpr_fun"].debug_info.func_filename
     runs_users_code = "control_flow" in function  # as `custom_root` does
     return function == rule and function.startswith(JAX_FOLDER) and not runs_users_code
+
+
+def jax_rule_name(equation: Equation) -> str | None:
+    """The name of that function, if it is one."""
+    return equation.params["call_jaxpr"].jaxpr.debug_info.func_name if has_jax_rule(equation) else None
 
 
 def with_argument_of(primitive: str, function: Callable[[], Any]) -> tuple[Any, Any]:

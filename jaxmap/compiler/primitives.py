@@ -36,6 +36,12 @@ class Form:
     takes_scalars: bool = True  # an elementwise operation may have a scalar for any operand
     own_derivative: bool = False  # it carries a derivative rule, which its graph does not show
     smooth: bool = True  # JAX is known to have two derivatives of it
+    jumps: bool = False  # it is constant between its jumps
+    bounded_slopes: bool = False  # its derivatives are finite, whatever its operands are
+    ignores_infinity: bool = False  # an infinite operand may leave it moving with another
+    cusps: tuple[float, ...] = ()  # values of one operand at which it is finite and a derivative is not
+    cusp_operand: int = 0
+    ordinary: float = 1.0  # with this for every operand, all its derivatives are finite
     matrix_axes: int = 2  # of a LAPACK routine's first operand. Those before them are a batch
     narrow_vectors: bool = False  # jax 0.10 computes atan wrongly in 512-bit vectors, and XLA may build this from it
 
@@ -58,19 +64,29 @@ def _names_no_algorithm(product: Equation) -> bool:
 
 
 _ROWS = {
-    """abs acosh and asinh atanh bessel_i0e bessel_i1e cbrt ceil cos cosh digamma div erf erf_inv erfc exp exp2 expm1
-    floor imag is_finite lgamma log log1p logistic max min mul not one_minus_square or polygamma pow real rem rsqrt
-    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient tan tanh xor
+    """and asinh bessel_i0e bessel_i1e cos cosh digamma div erf erfc exp exp2 expm1 is_finite lgamma log log1p logistic
+    mul not one_minus_square or polygamma rsqrt shift_left shift_right_arithmetic shift_right_logical sin sinh square
+    tan tanh xor
     """: Form(Role.ELEMENTWISE),
-    "acos asin atan atan2 complex": Form(Role.ELEMENTWISE, narrow_vectors=True),
+    "abs imag max min real rem stop_gradient": Form(Role.ELEMENTWISE, bounded_slopes=True),
+    "ceil floor sign": Form(Role.ELEMENTWISE, bounded_slopes=True, jumps=True),
+    "cbrt pow sqrt": Form(Role.ELEMENTWISE, cusps=(0,)),
+    "acosh": Form(Role.ELEMENTWISE, cusps=(1,), ordinary=2),
+    "atanh erf_inv": Form(Role.ELEMENTWISE, ordinary=0.5),
+    "acos asin": Form(Role.ELEMENTWISE, narrow_vectors=True, cusps=(-1, 1), ordinary=0.5),
+    "atan atan2 complex": Form(Role.ELEMENTWISE, narrow_vectors=True),
+    "igamma igammac": Form(Role.ELEMENTWISE, takes_scalars=False, smooth=False, cusps=(0,), cusp_operand=1),
+    "regularized_incomplete_beta": Form(
+        Role.ELEMENTWISE, takes_scalars=False, smooth=False, cusps=(0, 1), cusp_operand=2, ordinary=0.5
+    ),
     "add copy neg sub": Form(Role.ELEMENTWISE, linear=True),
     "add_any select_n": Form(Role.ELEMENTWISE, linear=True, takes_scalars=False),
-    "clamp": Form(Role.ELEMENTWISE, takes_scalars=False),
+    "clamp": Form(Role.ELEMENTWISE, takes_scalars=False, bounded_slopes=True),
     "eq ge gt le lt ne": Form(Role.ELEMENTWISE, compares=True),
     "conj": Form(Role.ELEMENTWISE, parameters="input_dtype"),
-    "convert_element_type": Form(Role.ELEMENTWISE, parameters="new_dtype weak_type"),
+    "convert_element_type": Form(Role.ELEMENTWISE, parameters="new_dtype weak_type", bounded_slopes=True),
     "integer_pow": Form(Role.ELEMENTWISE, parameters="y"),
-    "round": Form(Role.ELEMENTWISE, parameters="rounding_method"),
+    "round": Form(Role.ELEMENTWISE, parameters="rounding_method", bounded_slopes=True, jumps=True),
     #
     "reduce_sum": Form(Role.REDUCTION, axes="axes", neutral=0, linear=True),
     "reduce_prod": Form(Role.REDUCTION, axes="axes", neutral=1),
@@ -135,6 +151,14 @@ _ROWS = {
 TABLE = {name: replace(row, name=name) for names, row in _ROWS.items() for name in names.split()}
 UNKNOWN = Form(Role.UNKNOWN, smooth=False)
 JIT = Form(Role.CALL, "jit")  # its parameters say how to compile it, and never what it computes
+# JAX's elementwise functions that are no primitive, but a call with a derivative rule of its own.
+JAX_FUNCTIONS = {
+    "log_ndtr": Form(Role.ELEMENTWISE),
+    "logit": Form(Role.ELEMENTWISE, ordinary=0.5),
+    "logaddexp": Form(Role.ELEMENTWISE, ignores_infinity=True),
+    "xlogy": Form(Role.ELEMENTWISE, cusps=(0,), cusp_operand=1),
+    "xlog1py": Form(Role.ELEMENTWISE, cusps=(-1,), cusp_operand=1),
+}
 
 _UNDERSTOOD = {name: {row.axes, *row.parameters.split()} for name, row in TABLE.items()}
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmap.compiler.analysis import moving_variables
-from jaxmap.compiler.graphs import Apply, bind, has_jax_rule, variables
+from jaxmap.compiler.graphs import Apply, bind, jax_rule_name, variables
 from jaxmap.compiler.primitives import Equation, form
 
 
@@ -17,9 +17,7 @@ def with_cheaper_rules(equation: Equation, inputs: list[Any]) -> list[Any]:
 
 def is_logaddexp(equation: Equation) -> bool:
     """JAX's own, of two real operands, with JAX's own rule."""
-    if not has_jax_rule(equation) or equation.params["call_jaxpr"].jaxpr.debug_info.func_name != "logaddexp":
-        return False
-    return [var.aval.dtype.kind for var in equation.invars] == ["f", "f"]
+    return jax_rule_name(equation) == "logaddexp" and [var.aval.dtype.kind for var in equation.invars] == ["f", "f"]
 
 
 def dropping_constants(jaxpr: Any, parameters: int) -> Apply:

@@ -25,9 +25,11 @@ from jaxmap.compiler.graphs import (
     replay,
     retrace,
 )
+from jaxmap.compiler.indices import with_checked_indices
 from jaxmap.compiler.keys import graph_key
 from jaxmap.compiler.primitives import form
 from jaxmap.compiler.simplify import dropping_constants, is_logaddexp, with_cheaper_rules
+from jaxmap.compiler.singularities import guarded
 from jaxmap.compiler.snapshots import Snapshot
 
 
@@ -40,7 +42,8 @@ class Graph:
     outputs: Any
     reads: tuple[str, ...]
     x64: bool
-    plain: bool = True  # whether it is replayed just as it was traced
+    plain: bool = True  # whether it is replayed just as it was traced, but for any guards
+    guarded: bool = False  # whether its derivatives are kept finite, as `singularities` describes
 
     @property
     def parameters(self) -> int:
@@ -55,7 +58,7 @@ class Graph:
     def orders(self) -> int:
         """How many derivatives in the parameters JAX can take, up to two."""
         known = all(form(equation).smooth or is_logaddexp(equation) for equation in equations(self.jaxpr))
-        return 2 if known or not self.parameters else _tried_orders(replace(self, plain=True))
+        return 2 if known or not self.parameters else _tried_orders(replace(self, plain=True, guarded=False))
 
 
 @jax.tree_util.register_dataclass
@@ -69,23 +72,29 @@ class Traced:
     def __call__(self, params: Any, data: dict[str, Any], *, up_to_a_constant: bool = False) -> Any:
         graph = self.graph
         arguments = jax.tree.leaves(params) + [data[name] for name in graph.reads]
+        jaxpr, extra = _with_guards(replace(graph, plain=True)) if graph.guarded else (graph.jaxpr, [])
         apply: Apply = bind
         if not graph.plain:
-            apply = dropping_constants(graph.jaxpr, graph.parameters) if up_to_a_constant else with_cheaper_rules
-        return graph.outputs.unflatten(replay(graph.jaxpr, self.constants, arguments, apply))
+            apply = dropping_constants(jaxpr, graph.parameters) if up_to_a_constant else with_cheaper_rules
+        return graph.outputs.unflatten(replay(jaxpr, [*self.constants, *extra], arguments, apply))
 
 
 def is_traced(value: Any) -> bool:
     return isinstance(value, Traced)
 
 
-def tuned(functions: Any) -> Any:
-    """A pytree of traced functions, for the tuned route."""
+def marked(functions: Any, **marks: Any) -> Any:
+    """A pytree of traced functions, to be replayed as `plain` and `guarded` say."""
 
     def one(function: Traced) -> Traced:
-        return Traced(function.constants, replace(function.graph, plain=False))
+        return Traced(function.constants, replace(function.graph, **marks))
 
     return jax.tree.map(one, functions, is_leaf=is_traced)
+
+
+def tuned(functions: Any) -> Any:
+    """A pytree of traced functions, for the tuned route."""
+    return marked(functions, plain=False)
 
 
 def trace(
@@ -102,7 +111,7 @@ def trace(
         closed, shapes = moment.graph(function, params, data)
         if any(equation.primitive.name == "jit" for equation in closed.jaxpr.eqns):
             closed = retrace(closed)
-        closed = replace_everywhere(closed, is_callback, mappable)
+        closed = with_checked_indices(replace_everywhere(closed, is_callback, mappable))
 
         kept, needed = live_equations(closed.jaxpr)
         inputs, split = closed.jaxpr.invars, len(jax.tree.leaves(params))
@@ -114,6 +123,18 @@ def trace(
         return Traced(constants, Graph(key, jaxpr, outputs, tuple(entries), jax.enable_x64.value))
 
     return moment.take(function, freeze)
+
+
+@functools.lru_cache(maxsize=64)
+def _with_guards(graph: Graph) -> tuple[Program, list[Any]]:
+    """A jaxpr in place of the graph's, and any constants that it needs after the graph's own."""
+    jaxpr, split = graph.jaxpr, len(graph.jaxpr.constvars)
+    shapes = [[var.aval for var in group] for group in (jaxpr.constvars, jaxpr.invars)]
+    with jax.enable_x64(graph.x64):
+        closed = jax.make_jaxpr(lambda constants, arguments: replay(jaxpr, constants, arguments, guarded))(*shapes)
+    new = closed.jaxpr
+    program = Program([*new.invars[:split], *new.constvars], list(new.invars[split:]), new.eqns, list(new.outvars))
+    return program, list(closed.consts)
 
 
 @functools.lru_cache(maxsize=64)

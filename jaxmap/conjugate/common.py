@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxmap.data.batch import Batch
 from jaxmap.data.entries import as_numbers
+from jaxmap.data.fingerprints import Fingerprints
 from jaxmap.objective.coordinates import Layout
 from jaxmap.solvers.answer import Answer
 from jaxmap.status import Status
@@ -85,11 +86,13 @@ def pack(
         noise_scale=None,
         degrees_of_freedom=None,
     )
+    batch = Batch(shape, range(count), data, shared or {})
     return {
         "shape": shape,
         "layout": layout,
         "flat": flat,
         "ends": tuple(np.broadcast_to(end, (1, size)) for end in ends),
-        "batch": Batch(shape, range(count), data, shared or {}),
+        "batch": batch,
+        "fingerprints": Fingerprints(batch),
         "find_evidence": np.errstate(all="ignore")(lambda: rows(log_evidence(), ~lost)),
     }

@@ -94,6 +94,8 @@ def ridge(design: Any, targets: Any, *, noise_scale: Any, prior_scale: Any) -> R
         at_bound=pinned[..., None],
         shared={"design": design} if design.ndim == 2 else {},
     )
+    roots = np.broadcast_to(root, (*shape, size, size)).reshape(-1, size, size)
+    fields["flat"] = fields["flat"]._replace(covariance_root=roots)
     scales = {"noise_scale": np.broadcast_to(noise, shape)[()], "prior_scale": np.broadcast_to(prior, shape)[()]}
     return RidgeResult(**fields, hyperparameters=scales, root=root)
 

@@ -45,6 +45,8 @@ class Rows:
     places: Callable[[Ids, int], np.ndarray]  # where the first so many real rows are; the last one repeats
     read: Callable[[str, Ids, np.ndarray], np.ndarray]  # an entry at those places
     masked: bool
+    sources: dict[str, Any]  # the arrays that `read` reads
+    unsure: frozenset[str] = frozenset()  # entries that the model did not read, which may be as long only by chance
 
 
 @dataclass(frozen=True)

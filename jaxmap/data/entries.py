@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmap.data.stored import StoredArray, is_stored
+from jaxmap.data.stored import StoredArray, is_stored, loaded, with_nan
 
 
 def as_columns(given: Any, role: str) -> dict[str, Any]:
@@ -26,10 +26,8 @@ def as_columns(given: Any, role: str) -> dict[str, Any]:
 
 def as_numbers(value: Any) -> np.ndarray | None:
     """An array of real numbers or booleans, with NaN where one is missing, or `None` if it is no such thing."""
-    if isinstance(value, np.ma.MaskedArray):
-        return np.ma.filled(value.astype(float), np.nan) if np.ma.is_masked(value) else as_numbers(value.data)
     try:
-        array = np.asarray(value)
+        array = with_nan(loaded(value))
         if array.dtype.kind == "O" and value is not None and not any(isinstance(v, str) for v in array.flat):
             return array.astype(float) if not hasattr(value, "isna") else value.to_numpy(float, na_value=np.nan)
     except (TypeError, ValueError):
@@ -55,7 +53,8 @@ def as_entries(given: Any, role: str, problem_axes: int = 0) -> dict[str, Any]:
 
 
 def as_flags(value: Any, role: str) -> np.ndarray:
-    flags = np.asarray(value)
+    """A flag that is itself masked is false."""
+    flags = np.ma.filled(loaded(value), False)
     if flags.dtype != bool and (flags.dtype.kind not in "iuf" or not np.all((flags == 0) | (flags == 1))):
         raise TypeError(f"{role} must hold booleans, not {flags.dtype} values other than 0 and 1.")
     return flags.astype(bool, copy=False)

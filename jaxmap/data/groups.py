@@ -62,7 +62,8 @@ def rows_of_groups(
         return sorted_places if order is None else order[sorted_places]
 
     examples = {name: jax.ShapeDtypeStruct(array.shape[1:], array.dtype) for name, array in columns.items()}
-    rows = Rows(lengths, int(lengths.max(initial=1)), examples, places, lambda name, _, at: columns[name][at], False)
+    width = int(lengths.max(initial=1))
+    rows = Rows(lengths, width, examples, places, lambda name, _, at: columns[name][at], masked=False, sources=columns)
     return rows if columns else None
 
 
@@ -80,6 +81,7 @@ def _codes(name: str, column: Any, labels: np.ndarray) -> np.ndarray:
         missing = np.asarray(column.isna())
     else:
         missing = (labels != labels) | (np.equal(labels, np.array(None)) if labels.dtype == object else False)
+    missing = missing | (np.ma.getmaskarray(column) if np.ma.isMaskedArray(column) else False)
     if missing.any():
         raise ValueError(f"Column {name!r} has no label in row {np.argmax(missing)}. Drop or label such rows.")
     if labels.dtype.kind not in "OUST":

@@ -16,11 +16,31 @@ def is_stored(value: Any) -> bool:
     return hasattr(value, "chunks") and isinstance(dtype, np.dtype) and dtype.kind in "biuf" and bool(value.shape)
 
 
+def loaded(value: Any) -> np.ndarray:
+    """In memory, with any mask. NumPy's own conversion drops that of a Dask array, and those in a list."""
+    value = value.compute() if hasattr(value, "compute") else value
+    if isinstance(value, list | tuple) and any(isinstance(item, list | tuple | np.ma.MaskedArray) for item in value):
+        items = list(map(loaded, value))
+        return np.ma.stack(items) if any(map(np.ma.is_masked, items)) else np.asarray(items)
+    array = np.asanyarray(value)
+    return array if np.ma.is_masked(array) else np.asarray(array)
+
+
+def with_nan(array: np.ndarray) -> np.ndarray:
+    """A plain array, with NaN for whatever is masked."""
+    if not np.ma.is_masked(array):
+        return array
+    return np.ma.filled(array if array.dtype.kind == "f" else array.astype(float), np.nan)
+
+
 class StoredArray:
     """Tiles are whole chunks of the file where memory allows, and the last few are kept, so each is unpacked once."""
 
-    def __init__(self, source: Any, problem_axes: int) -> None:
+    def __init__(self, source: Any, problem_axes: int, *, as_flags: bool = False) -> None:
+        """What is masked reads as NaN or, `as_flags`, as false."""
         self.shape, self.dtype, self.ndim = tuple(source.shape), source.dtype, len(source.shape)
+        if self.dtype.kind != "f" and not as_flags and np.ma.isMaskedArray(getattr(source, "_meta", None)):
+            self.dtype = np.dtype(float)  # Dask's blocks are masked, and only a float can be NaN
         self._problems = self.shape[:problem_axes]
         row_bytes = max(1, math.prod(self.shape[problem_axes:]) * self.dtype.itemsize)
         tile = self._tile = _tile_shape(self._problems, source.chunks, row_bytes)
@@ -28,7 +48,11 @@ class StoredArray:
 
         @functools.lru_cache(max(2, _CACHE // (math.prod(tile) * row_bytes)))
         def read(*place: int) -> np.ndarray:
-            return np.asarray(source[tuple(slice(i * n, (i + 1) * n) for i, n in zip(place, tile, strict=True))])
+            values = loaded(source[tuple(slice(i * n, (i + 1) * n) for i, n in zip(place, tile, strict=True))])
+            values = np.ma.filled(values, False) if as_flags else values
+            if np.ma.is_masked(values) and self.dtype.kind != "f":
+                raise TypeError(f"An array of {self.dtype} turned out to hold masked values. Convert it to floats.")
+            return with_nan(values)
 
         self._read = read
 

@@ -29,8 +29,7 @@ SOLVERS: dict[str, Solver] = {
 }
 _MOST_STEPS = 2**30
 _BRIEF = 150  # steps for an attempt that either works soon or is followed by a surer one
-_ILL_CONDITIONED = (Status.MAX_STEPS, Status.STALLED, Status.NOT_IDENTIFIED)
-_FAILED = (*_ILL_CONDITIONED, Status.NO_MODE)
+_FAILED = (Status.MAX_STEPS, Status.STALLED, Status.NOT_IDENTIFIED, Status.NO_MODE)
 
 
 class Attempt(NamedTuple):
@@ -42,6 +41,12 @@ class Attempt(NamedTuple):
     newton_steps: int = DEFAULT_STEPS
     rare: bool = False  # few problems get here, and those may take long, so they do not hold up a tile
     resumes: bool = False  # from where the last attempt stopped, and not from the start
+    diagnoses: bool = True  # whether its failure may replace an earlier one
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether it saves time on the assumption that the problem is an easy one."""
+        return isinstance(self.finish, Polish)
 
     def max_steps(self, options: Options) -> int:
         return min(options.max_steps or self.search_steps + self.newton_steps, _MOST_STEPS)
@@ -76,9 +81,7 @@ def plan_attempts(solver: Solver | None, posterior: Posterior, options: Options)
     size = coordinates.size
     _check(solver, posterior)
     unwanted = options.errors == "none" and size > MATRIX_SEARCH_SIZE and not (solver and solver.dense)
-    then_qr = (
-        structured and 1 < size <= MATRIX_SEARCH_SIZE and not posterior.numerical and solver in (None, GaussNewton())
-    )
+    then_qr = 1 < size <= MATRIX_SEARCH_SIZE and not posterior.numerical and solver in (None, GaussNewton())
     finish = NewtonCG() if size > DENSE_SIZE or unwanted else Newton(getattr(solver, "by_qr", False), wary=then_qr)
     if isinstance(solver, Newton):
         attempts = [Attempt(None, solver if finish.dense else finish, 0)]
@@ -98,20 +101,15 @@ def plan_attempts(solver: Solver | None, posterior: Posterior, options: Options)
         sure = Attempt(None, finish, 0, rare=not coordinates.bounded)  # a mode on an edge is not rare
         attempts = [quick, sure._replace(newton_steps=_BRIEF, resumes=True), sure]
     if then_qr:
-        attempts.append(
-            Attempt(
-                GaussNewton(by_qr=True),
-                Newton(by_qr=True),
-                _BRIEF,
-                retries=_ILL_CONDITIONED,
-                newton_steps=_BRIEF,
-                rare=True,
-            )
-        )
+        # Fisher steps are safe from the start. A plain function's Hessian is definite only near the mode.
+        scoring = GaussNewton(by_qr=True) if structured else None
+        steps = _BRIEF if structured else 0
+        precise = Attempt(scoring, Newton(by_qr=True), steps, newton_steps=_BRIEF, rare=True, diagnoses=False)
+        attempts.append(precise._replace(resumes=not structured))
     if options.dtype == np.float32:
         # float32 cannot tell an ill-conditioned mode from none, so its failures are settled in float64.
         first, *others = attempts
-        second, *others = others if isinstance(first.finish, Polish) else attempts
+        second, *others = others if first.is_quick else attempts
         narrow = first._replace(dtype=options.dtype, newton_steps=_BRIEF)
         attempts = [narrow, second._replace(retries=(*_FAILED, Status.NON_FINITE), rare=False), *others]
     return attempts
@@ -119,7 +117,7 @@ def plan_attempts(solver: Solver | None, posterior: Posterior, options: Options)
 
 def _check(solver: Any, posterior: Posterior) -> None:
     size = posterior.coordinates.size
-    if posterior.fisher is None and (isinstance(solver, GaussNewton) or getattr(solver, "by_qr", False)):
+    if posterior.fisher is None and isinstance(solver, GaussNewton):
         raise ValueError(
             f"{solver} needs the likelihood's structure. Use one of jaxmap.likelihoods, or another solver."
         )

@@ -12,13 +12,12 @@ from jaxmap.compiler import xla
 from jaxmap.compiler.padding import ROW_COUNT
 from jaxmap.compiler.routes import DISAGREES, TuningFault
 from jaxmap.compiler.runtime import precision
+from jaxmap.compiler.tracing import marked
 from jaxmap.engine.feed import Feed
 from jaxmap.engine.kernels import Kernel
 from jaxmap.engine.program import Common, Inputs
-from jaxmap.model import Model
-from jaxmap.objective.posterior import Posterior, trace_posterior
+from jaxmap.objective.posterior import Posterior, Tracer
 from jaxmap.objective.problem import Problem
-from jaxmap.objective.support import Support
 from jaxmap.objective.witness import NUDGES, Expected, Witness, in_the_box, judge
 from jaxmap.solvers.answer import Answer
 from jaxmap.status import Status
@@ -29,10 +28,15 @@ _MANY = 32  # beside the fits of so many problems, one more step for a few costs
 
 
 class Checker:
-    """One part's model on the plain route, in one precision and on one device. Threads may share it."""
+    """One part's model on the plain route, in one precision and on one device. Threads may share it.
 
-    def __init__(self, model: Model, support: Support, feed: Feed, device: Any) -> None:
-        self.model, self.support, self.feed, self.device = model, support, feed, device
+    `trace` traces the model again, for the real rows of a padded problem. Without it, the padding is taken as checked.
+    """
+
+    def __init__(
+        self, feed: Feed, posterior: Posterior, trace: Callable[[Tracer], Posterior] | None, device: Any
+    ) -> None:
+        self.feed, self.posterior, self.trace, self.device = feed, posterior, trace, device
         self._lock = threading.Lock()
         self._references: dict[Any, tuple[Posterior, Any]] = {}
 
@@ -43,12 +47,13 @@ class Checker:
         """
         converged = answer.status == Status.CONVERGED
         good, failed = self.sample(inputs.data, converged, answer.status != Status.NON_FINITE)
-        judged = self.compare(in_the_box, common.shared, inputs.data, inputs.start, witness, good)
+        compare = functools.partial(self.compare, in_the_box, common.posterior.is_guarded, common.shared)
+        judged = compare(inputs.data, inputs.start, witness, good)
         if len(failed) or len(converged) >= _MANY:
             rows = np.concatenate([good, failed])
             few = jax.tree.map(lambda a: a[rows], inputs)._replace(max_steps=np.zeros(len(rows), np.int32))
             _, witness = kernel.witnessed(common._replace(search_steps=np.int32(0)), few)
-            judged |= self.compare(in_the_box, common.shared, few.data, few.start, witness, np.arange(len(rows)))
+            judged |= compare(few.data, few.start, witness, np.arange(len(rows)))
         return judged
 
     def sample(self, data: dict[str, np.ndarray], good: np.ndarray, usable: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -63,6 +68,7 @@ class Checker:
     def compare(
         self,
         quantities: Quantities,
+        guarded: bool,
         shared: dict[str, Any],
         data: dict[str, np.ndarray],
         starts: np.ndarray,
@@ -72,11 +78,14 @@ class Checker:
         """Raises `TuningFault`, or says whether these rows of a chunk were enough to judge its program."""
         feed, judged = self.feed, False
         for row in rows:
-            length = int(data[ROW_COUNT][row]) if ROW_COUNT in data else None
+            length = int(data[ROW_COUNT][row]) if ROW_COUNT in data and self.trace else None
             with precision(feed.dtype), jax.default_device(self.device), np.errstate(all="ignore"):
-                real = feed.form.real_rows(data, row)
-                entries = shared | {name: np.asarray(a, feed.examples[name].dtype) for name, a in real.items()}
-                expected_at = self._reference(quantities, length, entries, starts[row].astype(feed.dtype))
+                own = {name: a[row] for name, a in data.items()} if length is None else feed.form.real_rows(data, row)
+                kinds = feed.own(own)
+                entries = shared | {name: np.asarray(a, kinds[name].dtype) for name, a in own.items()}
+                expected_at = functools.partial(
+                    self._expected, quantities, guarded, length, entries, starts[row].astype(feed.dtype)
+                )
                 seen = jax.tree.map(lambda a, row=row: a[row], witness)
                 has_nan = np.isnan(seen.value) and any(np.isnan(np.asarray(a)).any() for a in entries.values())
                 wrong, finite = judge(seen, expected_at, 0, has_nan, np)
@@ -85,15 +94,32 @@ class Checker:
             judged |= bool(finite) and (length is None or length < feed.form.width)
         return judged
 
+    def _expected(
+        self, quantities: Quantities, guarded: bool, length: int | None, entries: dict[str, Any], start: np.ndarray,
+        points: np.ndarray,
+    ) -> Expected:  # fmt: skip
+        """`quantities` of one problem, at each of some points. Guards fill only the gaps in plain JAX's gradient."""
+
+        def evaluate(guarded: bool) -> Expected:
+            posterior, executable = self._reference(quantities, length, guarded, entries, start)
+            each = [executable(posterior, entries, start, point) for point in points]
+            return jax.tree.map(lambda *arrays: np.stack(arrays), *each)
+
+        expected = evaluate(guarded=False)
+        gaps = np.isfinite(expected.value)[:, None] & ~np.isfinite(expected.gradient)
+        if not guarded or not gaps.any():
+            return expected
+        return expected._replace(gradient=np.where(gaps, evaluate(guarded=True).gradient, expected.gradient))
+
     def _reference(
-        self, quantities: Quantities, length: int | None, entries: dict[str, Any], start: np.ndarray
-    ) -> Callable[[np.ndarray], Expected]:
-        """`quantities` of one problem, at each of some points."""
+        self, quantities: Quantities, length: int | None, guarded: bool, entries: dict[str, Any], start: np.ndarray
+    ) -> tuple[Posterior, Any]:
         with self._lock:
-            if (quantities, length) not in self._references:
-                posterior = self._untouched(length)
+            if (quantities, length, guarded) not in self._references:
+                posterior = jax.device_put(self._untouched(length), self.device)
                 if not posterior.reads <= entries.keys():
                     raise TuningFault(DISAGREES)
+                posterior = posterior.guarded() if guarded else posterior
                 point = np.zeros(posterior.coordinates.size, start.dtype)
                 executable = xla.compiled(
                     lambda posterior, entries, start, point: quantities(Problem(posterior, entries, start), point),
@@ -101,19 +127,14 @@ class Checker:
                     self.device.platform,
                     plain=True,
                 )
-                self._references[quantities, length] = posterior, executable
-            posterior, executable = self._references[quantities, length]
-
-        def expected_at(points: np.ndarray) -> Expected:
-            each = [executable(posterior, entries, start, point) for point in points]
-            return jax.tree.map(lambda *arrays: np.stack(arrays), *each)
-
-        return expected_at
+                self._references[quantities, length, guarded] = posterior, executable
+            return self._references[quantities, length, guarded]
 
     def _untouched(self, length: int | None) -> Posterior:
-        feed = self.feed if length is None else self.feed.unpadded(length)
-        tracer = functools.partial(feed.trace, params=self.support.layout.example(feed.dtype))
+        if length is None or self.trace is None:
+            return marked(self.posterior, plain=True)
+        params = self.posterior.coordinates.layout.example(self.feed.dtype)
         try:
-            return jax.device_put(trace_posterior(self.model, self.support, None, tracer), self.device)
+            return self.trace(functools.partial(self.feed.unpadded(length).trace, params=params))
         except Exception as error:  # it ran when padded. The plain route will say why it does not run on real rows
             raise TuningFault(DISAGREES) from error

@@ -1,12 +1,15 @@
 """Joining a part of a batch to compiled code: tracing for its shapes, and handing its arrays over."""
 
+import contextlib
 import math
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxmap.compiler.indices import nan_unless
 from jaxmap.compiler.padding import ROW_COUNT, RowsMix, trace_padded
 from jaxmap.compiler.runtime import precision
 from jaxmap.compiler.snapshots import Snapshot
@@ -24,17 +27,24 @@ class Feed:
 
     def __init__(self, form: Form, dtype: np.dtype, integers: Collection[str], snapshot: Snapshot) -> None:
         self.form, self.dtype, self.integers, self._snapshot = form, dtype, integers, snapshot
+        # Whole numbers that are stored as floats, as they are once one is missing, travel as such.
+        self.codes = [name for name in sorted(integers) if form.examples[name].dtype.kind == "f"]
         self.examples = {
             name: jax.ShapeDtypeStruct(a.shape, _working_type(a.dtype, dtype, name in integers))
             for name, a in form.examples.items()
         }
 
+    def like(self, form: Form) -> "Feed":
+        """For the same entries in other shapes."""
+        return Feed(form, self.dtype, self.integers, self._snapshot)
+
     def unpadded(self, length: int) -> "Feed":
         """For those of the part's problems that have so many real rows."""
-        return Feed(self.form.unpadded(length), self.dtype, self.integers, self._snapshot)
+        return self.like(self.form.unpadded(length))
 
     def trace(self, function: Callable[[Any, Any], Any], params: Any) -> Traced:
         form, snapshot = self.form, self._snapshot
+        function = _with_codes(function, self.codes) if self.codes else function
         try:
             with precision(self.dtype):
                 if form.shortest is None:
@@ -63,32 +73,48 @@ class Feed:
 
 
 def _working_type(stored: np.dtype, dtype: np.dtype, integer: bool) -> np.dtype:
-    if integer:  # uint32 may be a random key
+    if jax.dtypes.issubdtype(stored, jax.dtypes.extended):
+        return stored
+    if integer and stored.kind != "f":  # uint32 may be a random key
         return stored if stored == np.uint32 else np.dtype(np.int64 if dtype == np.float64 else np.int32)
     return stored if stored == np.bool_ else dtype
 
 
+def _with_codes(function: Callable[[Any, Any], Any], names: list[str]) -> Callable[[Any, Any], Any]:
+    """A function that sees these entries as integers, and is NaN if one holds anything else."""
+
+    def with_integers(params: Any, data: Any) -> Any:
+        codes = {name: data[name].astype(int) for name in names}
+        return nan_unless([jnp.all(data[name] == codes[name]) for name in names], function(params, data | codes))
+
+    return with_integers
+
+
 def build(form: Form, dtype: np.dtype, params: Any, make: Callable[[Tracer], Built]) -> tuple[Feed, Built]:
-    """Trace with whole numbers as floats, so that they cannot overflow, but for those that must stay integers."""
+    """Trace with whole numbers as floats, so that they cannot overflow, but for those that must be integers."""
     snapshot = Snapshot(make)
 
-    def attempt(integers: Collection[str]) -> tuple[Feed, Built]:
-        feed = Feed(form, dtype, set(integers), snapshot)
+    def attempt(integers: set[str]) -> tuple[Feed, Built]:
+        feed = Feed(form, dtype, integers, snapshot)
         return feed, make(lambda function: feed.trace(function, params))
 
-    integers = {name for name, example in form.examples.items() if example.dtype.kind in "iu"}
+    def first_that_runs(guesses: list[set[str]]) -> tuple[Feed, Built] | None:
+        for guess in guesses:
+            with contextlib.suppress(Exception):
+                return attempt(guess)
+        return None
+
+    whole = {name for name, example in form.examples.items() if jnp.issubdtype(example.dtype, jnp.integer)}
+    real = sorted(name for name, example in form.examples.items() if jnp.issubdtype(example.dtype, jnp.floating))
     try:
-        return attempt(())
-    except Exception:
-        if not integers:
+        built = (first_that_runs([set()]) if whole else None) or attempt(whole)
+    except Exception as error:  # any that is not about types is raised again
+        with_codes = [whole | {name} for name in real] + [whole.union(real)]
+        if "integer" not in str(error) or (found := first_that_runs(with_codes)) is None:
             raise
-    built = attempt(integers)  # any error that is not about types shows here
-    for name in sorted(integers) if len(integers) > 1 else ():
-        try:
-            built = attempt(integers - {name})
-            integers.remove(name)
-        except Exception:
-            continue
+        built = found
+    for name in sorted(built[0].integers) if len(built[0].integers) > 1 else ():
+        built = first_that_runs([set(built[0].integers) - {name}]) or built
     return built
 
 

@@ -3,27 +3,36 @@
 import functools
 import threading
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxmap.compiler.runtime import precision
-from jaxmap.compiler.tracing import tuned
+from jaxmap.compiler.tracing import marked
 from jaxmap.data.batch import Form
+from jaxmap.engine import rounding
 from jaxmap.engine.attempts import Attempt, find_solver, plan_attempts
 from jaxmap.engine.check import Checker
+from jaxmap.engine.evaluation import FLOAT64
 from jaxmap.engine.feed import Feed, build
 from jaxmap.engine.kernels import Kernel
 from jaxmap.engine.program import Fit, Inputs
+from jaxmap.engine.rivals import choose_rows, highest_mode, is_better_failure, with_rows
 from jaxmap.engine.sizing import Sizes
+from jaxmap.engine.spreading import Spreader
 from jaxmap.engine.starts import Start, StartReader
 from jaxmap.model import Model
 from jaxmap.objective.posterior import Posterior, trace_posterior
 from jaxmap.objective.support import Support
+from jaxmap.objective.witness import Witness
 from jaxmap.options import Options
 from jaxmap.solvers.answer import Answer
+from jaxmap.solvers.verdict import DEFAULT_TOLERANCE
 from jaxmap.status import Status
+
+_GLANCE = 16  # problems of a chunk, from which to guess whether it needs guarded derivatives
 
 
 class Chunk(NamedTuple):
@@ -47,29 +56,47 @@ class Fitter:
     ) -> None:
         self.model, self.support, self.form, self.options, self.plain = model, support, form, options, plain
         self.solver = find_solver(model, options)
+        self._frozen = False  # whether the user's functions may have changed since they were traced
+        self._forget_programs()
+        # In float64 too, which settles what float32 cannot, and gives the evidence.
+        self._traced = {dtype: self._trace(dtype) for dtype in dict.fromkeys([options.dtype, FLOAT64])}
+        feed, self.posterior = self.traced(options.dtype)
+        spreads = any(start.shares is not None for start in starts) and any(map(support.is_spread, support.maps))
+        spreader = Spreader(support, form) if spreads else None
+        self.starts = [StartReader(start, support.layout, form, spreader) for start in starts]
+        self.attempts = plan_attempts(self.solver, self.posterior, options)
+        self.has_errors = options.errors != "none" and self.attempts[0].finish.dense
+        self.needs = set(feed.own(self.posterior.reads)).union(*(e.own for s in self.starts for e in s.evaluators))
+
+    def _forget_programs(self) -> None:
         self._lock = threading.RLock()
-        self._traced: dict[np.dtype, tuple[Feed, Posterior]] = {}
         self._kernels: dict[Any, Kernel] = {}
         self._checkers: dict[Any, Checker] = {}
         self._placed: dict[Any, tuple[Posterior, dict[str, Any]]] = {}
-        feed, self.posterior = self.traced(options.dtype)
-        self.starts = [StartReader(start, support.layout, form) for start in starts]
-        self.attempts = plan_attempts(self.solver, self.posterior, options)
-        self.has_errors = options.errors != "none" and self.attempts[0].finish.dense
-        self.needs = set(feed.own(self.posterior.reads)).union(*(s.evaluator.own for s in self.starts if s.evaluator))
 
     def __reduce__(self) -> Any:
         starts = [reader.start for reader in self.starts]
         return Fitter, (self.model, self.support, starts, self.form, self.options, self.plain)
 
+    def _trace(self, dtype: np.dtype) -> tuple[Feed, Posterior]:
+        make = functools.partial(trace_posterior, self.model, self.support, getattr(self.solver, "update", None))
+        feed, posterior = build(self.form, dtype, self.support.layout.example(dtype), make)
+        return feed, marked(posterior, plain=self.plain)
+
     def traced(self, dtype: np.dtype) -> tuple[Feed, Posterior]:
-        with self._lock:
-            if dtype not in self._traced:
-                update = getattr(self.solver, "update", None)
-                make = functools.partial(trace_posterior, self.model, self.support, update)
-                feed, posterior = build(self.form, dtype, self.support.layout.example(dtype), make)
-                self._traced[dtype] = feed, posterior if self.plain else tuned(posterior)
-            return self._traced[dtype]
+        return self._traced[dtype]
+
+    def unconstrained(self, plain: bool) -> "Fitter":
+        """For the modes in unconstrained space, in float64, of the model as it was traced. It stays in this process."""
+        twin, (feed, posterior) = object.__new__(Fitter), self.traced(FLOAT64)
+        vars(twin).update(vars(self), plain=plain, solver=None, _frozen=True)
+        twin._forget_programs()
+        tolerance = min(self.options.tolerance, DEFAULT_TOLERANCE["float64"])
+        twin.options = replace(self.options, dtype=FLOAT64, tolerance=tolerance, max_steps=None)
+        twin.posterior = marked(replace(posterior, jacobian=posterior.coordinates.bounded), plain=plain)
+        twin._traced = {FLOAT64: (feed, twin.posterior)}
+        twin.attempts = plan_attempts(None, twin.posterior, twin.options)
+        return twin
 
     def sizes(self, dtype: np.dtype, device: Any) -> Sizes:
         feed, posterior = self.traced(dtype)
@@ -85,7 +112,8 @@ class Fitter:
     def checker(self, dtype: np.dtype, device: Any) -> Checker:
         with self._lock:
             if (dtype, device) not in self._checkers:
-                self._checkers[dtype, device] = Checker(self.model, self.support, self.traced(dtype)[0], device)
+                trace = None if self._frozen else functools.partial(trace_posterior, self.model, self.support, None)
+                self._checkers[dtype, device] = Checker(*self.traced(dtype), trace, device)
             return self._checkers[dtype, device]
 
     def placed(self, chunk: Chunk, dtype: np.dtype, device: Any) -> tuple[Posterior, dict[str, Any]]:
@@ -102,7 +130,7 @@ class Fitter:
             self.refit(chunk, start(own, chunk.data, chunk.size, device), device, start.start.jitter)
             for start, own in zip(self.starts, chunk.starts, strict=True)
         ]
-        return rivals[0] if len(rivals) == 1 else _highest_mode(rivals, self.options.tolerance)
+        return rivals[0] if len(rivals) == 1 else highest_mode(rivals, self.options.tolerance)
 
     def refit(self, chunk: Chunk, points: np.ndarray, device: Any, jitter: np.ndarray | None = None) -> Answer:
         """From one start, given as the flattened parameters of each problem."""
@@ -118,17 +146,14 @@ class Fitter:
                 starts = np.where(resumed[:, None], old.params, points[failing])
                 moves = 0 * jitter if attempt.resumes and jitter is not None else jitter
                 new = self._run(attempt, chunk.take(failing), starts, moves, old.steps, device)
-                # Of two failures, the later stands unless the earlier got higher, or the later has no diagnosis.
-                as_high = ~(new.objective > old.objective + _tie(old.objective))
-                informative = (new.status != Status.MAX_STEPS) | (old.status == Status.MAX_STEPS)
-                better = (new.status == Status.CONVERGED) | (as_high & informative)
-                better = np.where(resumed, new.status != Status.NON_FINITE, better)
-                new = _where(better, new, old)._replace(steps=old.steps + new.steps)
-                answer = jax.tree.map(np.array, answer)
-                with np.errstate(over="ignore"):
-                    for whole, rows in zip(jax.tree.leaves(answer), jax.tree.leaves(new), strict=True):
-                        whole[failing] = rows
+                stands = np.where(resumed, new.status != Status.NON_FINITE, is_better_failure(new, old))
+                better = (new.status == Status.CONVERGED) | (stands & attempt.diagnoses)
+                answer = with_rows(answer, failing, choose_rows(better, new, old)._replace(steps=old.steps + new.steps))
         return answer
+
+    def looks_singular(self, chunk: Chunk) -> bool:
+        glance = {name: values[:_GLANCE] for name, values in chunk.data.items()}
+        return self.posterior.looks_singular(self.form.shared | glance)
 
     def _run(
         self, attempt: Attempt, chunk: Chunk, points: np.ndarray, jitter: Any, spent: np.ndarray, device: Any
@@ -141,36 +166,39 @@ class Fitter:
         def program(sizes: Sizes) -> Fit:
             return Fit(attempt.search, attempt.finish, self.has_errors, sizes.narrowed() if attempt.rare else sizes)
 
-        kernel = self.kernel(
-            (attempt.search, attempt.finish, attempt.rare, jitter is None), program, inputs, dtype, device
-        )
         common = attempt.common(*self.placed(chunk, dtype, device), options, jitter)
+        guarded = not attempt.is_quick or self.looks_singular(chunk)
+        common = common._replace(posterior=common.posterior.guarded()) if guarded else common
+        key = attempt.search, attempt.finish, attempt.rare, jitter is None, guarded
+        kernel = self.kernel(key, program, inputs, dtype, device)
         steps = attempt.max_steps(options) - spent * bool(options.max_steps)
         given = Inputs({name: chunk.data[name] for name in own}, points, steps)
         check = None if self.plain else functools.partial(self.checker(dtype, device).fit, kernel, common, given)
-        return kernel(common, given, check)
+        if options.dtype == FLOAT64:
+            return kernel(common, given, check)
+        answer, witness = kernel.witnessed(common, given, check)
+        if dtype == FLOAT64:
+            return rounding.narrowed(answer, witness)
+        return self._audited(answer, witness, chunk, given, guarded, device)
 
-
-def _where(rows: np.ndarray, chosen: Answer, other: Answer) -> Answer:
-    return jax.tree.map(lambda a, b: np.where(rows.reshape(-1, *[1] * (a.ndim - 1)), a, b), chosen, other)
-
-
-def _tie(objective: Any) -> np.ndarray:
-    """The difference in the objective below which two ends are equally high."""
-    eps = np.finfo(objective.dtype).eps
-    return 64 * eps * np.abs(np.nan_to_num(objective)) + 0.1 * np.sqrt(eps)
-
-
-def _highest_mode(rivals: list[Answer], tolerance: float) -> Answer:
-    """The highest mode, the first on a tie, and the number of distinct modes. Failing any mode, the highest end."""
-    best, found = rivals[0], np.zeros(len(rivals[0].status), np.int32)
-    for index, rival in enumerate(rivals):
-        is_mode = new = rival.status == Status.CONVERGED
-        for earlier in rivals[:index]:
-            apart = np.abs(rival.params - earlier.params) - 16 * np.spacing(np.abs(rival.params))
-            apart = apart > 10 * tolerance * np.nan_to_num(np.fmin(rival.std_errors, earlier.std_errors), nan=0.1)
-            new = new & (apart.any(1) | (earlier.status != Status.CONVERGED))
-        found += new
-        higher = (rival.objective < best.objective - _tie(best.objective)) | (best.status == Status.NON_FINITE)
-        best = _where(np.where(is_mode == (best.status == Status.CONVERGED), higher, is_mode), rival, best)
-    return best._replace(modes_found=found)
+    def _audited(
+        self, answer: Answer, witness: Witness, chunk: Chunk, given: Inputs, guarded: bool, device: Any
+    ) -> Answer:
+        """An answer from float32, without the modes that its rounding of the data has moved."""
+        feed, posterior = self.traced(FLOAT64)
+        shared = feed.shared(posterior.reads).values()
+        fixed = given.start if self.support.fixed else ()
+        arrays = *posterior.log_likelihood.constants, *shared, *given.data.values(), fixed
+        converged = answer.status == Status.CONVERGED
+        if all(map(rounding.is_exact, arrays)) or not converged.any():
+            return answer
+        if witness.root is None:
+            return rounding.unverified(answer, converged)
+        rows = rounding.verified(given.data, given.start, witness)
+        shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], FLOAT64), rows)
+        shapes = shapes._replace(data=feed.own(posterior.reads))
+        kernel = self.kernel((rounding.Audit, guarded), rounding.Audit, shapes, FLOAT64, device)
+        posterior, entries = self.placed(chunk, FLOAT64, device)
+        holds = kernel((posterior.guarded() if guarded else posterior, entries), rows, None)
+        doubtful = converged & ~holds
+        return rounding.unverified(answer, doubtful) if doubtful.any() else answer

@@ -10,6 +10,7 @@ import xxhash
 import jaxmap
 from jaxmap.compiler.closures import digest
 from jaxmap.compiler.tracing import is_traced
+from jaxmap.engine.evaluation import FLOAT64
 from jaxmap.engine.fitter import Chunk, Fitter
 
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
@@ -17,8 +18,9 @@ _ADDRESS = re.compile(r"0x[0-9a-f]+")
 
 def of_fitter(fitter: Fitter) -> str:
     """Of the traced model, its closed-over values, the shared entries, starts and options, the route and releases."""
-    options, posterior, solver = fitter.options, fitter.posterior, fitter.solver and fitter.attempts[0].search
-    starts = [(s.start.values, s.start.jitter, s.evaluator and s.evaluator.traced) for s in fitter.starts]
+    options, solver = fitter.options, fitter.solver and fitter.attempts[0].search
+    _, posterior = fitter.traced(FLOAT64)  # whose closed-over values are not rounded
+    starts = [(s.start.values, s.start.jitter, s.start.shares, [e.traced for e in s.evaluators]) for s in fitter.starts]
     functions = [value for value in jax.tree.leaves((posterior.functions, starts), is_traced) if is_traced(value)]
     reads = {name for function in functions for name in function.graph.reads}
     return _hash(

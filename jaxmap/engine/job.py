@@ -1,10 +1,12 @@
 """A whole batch, from the checks before any fitting to the arrays of answers."""
 
+import copy
 import functools
 import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,8 +15,10 @@ import numpy as np
 from jaxmap.compiler.routes import TuningFault, plain_is_asked_for
 from jaxmap.compiler.runtime import precision
 from jaxmap.data.batch import Batch, take
-from jaxmap.data.masks import masked_batches
-from jaxmap.engine.answers import blank_answers
+from jaxmap.data.fingerprints import Fingerprints
+from jaxmap.data.masks import Mask
+from jaxmap.engine import readings
+from jaxmap.engine.answers import Gatherer
 from jaxmap.engine.attempts import find_solver
 from jaxmap.engine.checkpoint import Checkpoint
 from jaxmap.engine.cluster import RemoteWorkers
@@ -26,6 +30,7 @@ from jaxmap.engine.pieces import Cutter, Piece
 from jaxmap.engine.starts import find_layout, given_leaves, plan_starts
 from jaxmap.engine.threads import run_tasks
 from jaxmap.model import Model
+from jaxmap.names import choices
 from jaxmap.objective.coordinates import flatten
 from jaxmap.objective.support import Support
 from jaxmap.options import Options
@@ -40,8 +45,10 @@ class Job:
     """A caller's mistake raises in the constructor. After a `fault` of the tuned route, it takes the plain one."""
 
     def __init__(self, model: Model, batch: Batch, options: Options, fault: str | None = None) -> None:
-        if not isinstance(model, Model):
-            raise TypeError(f"model must be a jaxmap.Model, not {type(model).__name__}.")
+        _require_model(model)
+        entries = batch.whole().form().examples
+        for name in sorted(set(options.rows or ()) - entries.keys()):
+            raise ValueError(f"rows names {name!r}, which is not an entry of the data. {choices(name, entries)}")
         find_solver(model, options)
         self.model, self.batch, self.options, self.fault = model, batch, options, fault
         plain = fault is not None or plain_is_asked_for()
@@ -66,22 +73,28 @@ class Job:
 
     @classmethod
     def masked(cls, model: Model, unmasked: Batch, mask: Any, options: Options) -> "Job":
-        """The first reading of a mask under which the model can run on fewer rows."""
         if mask is None:
             return cls(model, unmasked, options)
-        failures = []
-        for batch in masked_batches(unmasked, mask):
-            try:
-                return cls(model, batch, options)
-            except Exception as error:
-                failures.append((batch, error))
-        cls(model, unmasked, options)  # an error that has nothing to do with the mask shows here
-        batch, cause = failures[0]
-        raise ValueError(
-            f"mask= shortens the entries {list(batch.whole().form().row_names)} along their first axis, and the model "
-            f"then fails: {cause}\nPass each array that has a value per observation in data or shared, with the "
-            "observations first, and do not close over it or fix its length."
-        ) from cause
+        _require_model(model)
+        layout = find_layout(model.init, unmasked.whole().form())
+        support = Support(model, layout)
+        listed = options.starts if isinstance(options.starts, list | tuple) else ()
+        inits = list(filter(callable, (model.init, options.init, *listed)))
+
+        def everything(params: Any, data: Any) -> Any:
+            starts = [flatten(init(data)).reshape(layout.size) for init in inits]
+            return model.negative_log_posterior(params, data), support.limits(params, data), starts
+
+        batch = readings.masked(unmasked, Mask(unmasked, mask), everything, layout.example(FLOAT64), options.rows)
+        try:
+            return cls(model, batch, options)
+        except Exception as cause:
+            cls(model, unmasked, options)  # an error that has nothing to do with the mask shows here
+            raise ValueError(
+                f"mask= shortens the entries {list(batch.whole().form().row_names)} along their first axis, and the "
+                f"model then fails: {cause}\nPass each array that has a value per observation in data or shared, with "
+                "the observations first, and do not close over it or fix its length."
+            ) from cause
 
     def on_a_sound_route(self, work: Callable[["Job"], Done]) -> Done:
         """`work` of this job or, if one of its tuned programs proves faulty, all over again by the plain route."""
@@ -91,19 +104,26 @@ class Job:
             fault = str(error)
         return work(Job(self.model, self.batch, self.options, fault))
 
+    def unconstrained(self, plain: bool) -> "Job":
+        """With `Fitter.unconstrained`. It needs no executor or checkpoint, since those may be gone."""
+        twin = copy.copy(self)
+        twin.options = replace(self.options, dtype=FLOAT64, executor=None, checkpoint=None, progress=False)
+        twin.fitters = [fitter.unconstrained(plain or fitter.plain) for fitter in self.fitters]
+        twin.workers = LocalWorkers(twin.fitters, self._devices)
+        return twin
+
     def run(self, *, covariance: bool = True) -> Answer:
-        """The answers of all the problems, in the order of their ids."""
+        """The answers of all the problems, in the order of their ids. It leaves the `fingerprints` of their data."""
         checkpoint = self.options.checkpoint and Checkpoint(self.options.checkpoint, self.fitters, self.ends)
         folder: Path | None = checkpoint.folder if checkpoint else self.batch.scratch
-        answers = blank_answers(self.batch, self.fitters[0], sum(len(p.ids) for p in self.parts), covariance, folder)
+        gatherer = Gatherer(self.batch, self.fitters[0], sum(len(p.ids) for p in self.parts), covariance, folder)
+        self.fingerprints = Fingerprints(self.batch, self.fitters[0].needs)
 
         def fit(piece: Piece) -> None:
             chunk = self.read(piece)
+            self.fingerprints.note(self.parts[piece.part], piece.ids, chunk.data)
             compute = functools.partial(self.workers.run, Fitter.fit, piece.part, chunk)
-            found = checkpoint.recall(piece, chunk, compute) if checkpoint else compute()
-            for whole, rows in zip(answers, found, strict=True):
-                if whole is not None and rows is not None:
-                    whole[piece.index] = rows
+            gatherer.put(piece.index, checkpoint.recall(piece, chunk, compute) if checkpoint else compute())
 
         try:
             self.for_each_piece(fit, checkpoint=checkpoint)
@@ -111,7 +131,7 @@ class Job:
             if checkpoint:
                 error.add_note(f"Finished chunks are kept in {folder}. Run the job again to do the rest.")
             raise
-        return answers
+        return gatherer.answers()
 
     def read(self, piece: Piece) -> Chunk:
         ids, shape = piece.ids, self.batch.shape
@@ -162,3 +182,8 @@ class Job:
                 low, high = ends(None, self.batch.shared)
                 return np.asarray(low)[None], np.asarray(high)[None]
         return evaluate(self.batch, ends, None)
+
+
+def _require_model(model: Any) -> None:
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a jaxmap.Model, not {type(model).__name__}.")

@@ -35,20 +35,23 @@ class Kernel:
 
     def __call__(self, common: Any, inputs: Any, check: Check | None) -> Any:
         """The outputs. Until the program has passed a `check`, each call's outputs wait for one."""
-        slot, (outputs, witness) = self._call(common, inputs, witnessed=lambda slot: bool(check) and not slot.checked)
+        return self._checked(common, inputs, check, witnessed=False)[0]
+
+    def witnessed(self, common: Any, inputs: Any, check: Check | None = None) -> tuple[Any, Any]:
+        """The outputs and the witness."""
+        return self._checked(common, inputs, check, witnessed=True)
+
+    def _checked(self, common: Any, inputs: Any, check: Check | None, witnessed: bool) -> tuple[Any, Any]:
+        slot, found = self._call(common, inputs, lambda slot: witnessed or (bool(check) and not slot.checked))
         if check and not slot.checked:
             with slot.checking:
                 if not slot.checked and slot.fault is None:
                     try:
-                        slot.checked = check(outputs, witness)
+                        slot.checked = check(*found)
                     except TuningFault as fault:
                         slot.fault = str(fault)
             slot.require_sound()
-        return outputs
-
-    def witnessed(self, common: Any, inputs: Any) -> tuple[Any, Any]:
-        """The outputs and the witness, for a check that needs more of them."""
-        return self._call(common, inputs, witnessed=lambda _: True)[1]
+        return found
 
     def _call(self, common: Any, inputs: Any, witnessed: Callable[["_Slot"], bool]) -> tuple["_Slot", Any]:
         """If the device runs out of memory, this call and all later ones go on with half the lanes."""

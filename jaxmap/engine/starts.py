@@ -7,10 +7,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from scipy.special import ndtri
 
 from jaxmap.data.batch import Batch, Form
 from jaxmap.data.entries import as_numbers
 from jaxmap.engine.evaluation import Evaluator
+from jaxmap.engine.spreading import Spreader, design
 from jaxmap.names import by_leaf, named_leaves
 from jaxmap.objective.coordinates import Layout
 from jaxmap.objective.support import Support
@@ -23,7 +25,8 @@ class Start:
 
     values: dict[str, np.ndarray]
     function: Any
-    jitter: np.ndarray | None = None
+    jitter: np.ndarray | None = None  # standard normal draws, for the coordinates that cannot be spread
+    shares: np.ndarray | None = None  # for each element, as `spreading` describes
 
     def split(self, layout: Layout) -> tuple["Start", dict[str, np.ndarray]]:
         """The start without the values that each problem has of its own, and those values."""
@@ -44,7 +47,7 @@ def find_layout(init: Any, form: Form) -> Layout:
 
 
 def plan_starts(init: Any, options: Options, support: Support, batch: Batch) -> list[Start]:
-    layout, size = support.layout, support.coordinates().size
+    layout = support.layout
     fixed = _values("fixed", options.fixed, support, batch)
 
     def start(role: str, given: Any) -> Start:
@@ -58,10 +61,24 @@ def plan_starts(init: Any, options: Options, support: Support, batch: Batch) -> 
 
     if not isinstance(options.starts, int | np.integer):
         return [start(f"starts[{index}]", given) for index, given in enumerate(options.starts)]
-    # Every problem gets the same draws, so that its answer does not depend on its place in the batch.
-    first, draws = start("init", options.init), np.random.default_rng(options.seed)
-    jitters = [np.zeros(size), *draws.normal(size=(options.starts - 1, size))]
-    return [replace(first, jitter=jitter) for jitter in jitters] if options.starts > 1 else [first]
+    first = start("init", options.init)
+    if options.starts == 1:
+        return [first]
+    # Every problem gets the same design, so that its answer does not depend on its place in the batch.
+    others = [
+        replace(first, jitter=_jitter(support, shares), shares=shares)
+        for shares in design(int(options.starts) - 1, layout.size, options.seed)
+    ]
+    return [replace(first, jitter=np.zeros(support.coordinates().size)), *others]
+
+
+def _jitter(support: Support, shares: np.ndarray) -> np.ndarray:
+    parts = []
+    for (name, shape), own in zip(support.layout.leaves, support.layout.split(shares), strict=True):
+        if name not in support.fixed:
+            draws = np.resize(ndtri(own), support.maps[name].box_shape(shape))
+            parts.append(np.where(support.is_covered(name), 0, draws).ravel())
+    return np.concatenate(parts)
 
 
 def given_leaves(role: str, given: Any, layout: Layout) -> dict[str, Any]:
@@ -103,14 +120,24 @@ def _values(role: str, given: Any, support: Support, batch: Batch) -> dict[str, 
 class StartReader:
     """One start's flattened parameters, for problems of one part."""
 
-    def __init__(self, start: Start, layout: Layout, form: Form) -> None:
-        self.start, self.layout = start, layout
+    def __init__(self, start: Start, layout: Layout, form: Form, spreader: Spreader | None) -> None:
+        self.start, self.layout, self.spreader = start, layout, None if start.shares is None else spreader
         self.evaluator = start.function and Evaluator(lambda _, data: start.function(data), None, form)
         if self.evaluator and Layout.of(self.evaluator.outputs) != layout:
             found = Layout.of(self.evaluator.outputs).shapes
             raise ValueError(f"init gives the shapes {found}, but every problem needs the same ones, {layout.shapes}.")
 
+    @property
+    def evaluators(self) -> list[Evaluator]:
+        return list(filter(None, [self.evaluator, self.spreader.evaluator if self.spreader else None]))
+
     def __call__(self, own: dict[str, np.ndarray], data: dict[str, np.ndarray], count: int, device: Any) -> np.ndarray:
+        points = self._given(own, data, count, device)
+        if self.spreader is None or self.start.shares is None:
+            return points
+        return self.spreader(self.start.shares, points, data, device)
+
+    def _given(self, own: dict[str, np.ndarray], data: dict[str, np.ndarray], count: int, device: Any) -> np.ndarray:
         derived = named_leaves(self.evaluator(None, data, count, device)) if self.evaluator else {}
         values = derived | self.start.values | own
         columns = [np.broadcast_to(values[name], (count, *shape)) for name, shape in self.layout.leaves]

@@ -1,7 +1,8 @@
 """Learning shared entries, such as a prior's scale, by maximising the summed evidence of a batch."""
 
 import copy
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from jaxmap.engine.fitter import Chunk, Fitter
 from jaxmap.engine.job import Job
 from jaxmap.engine.pieces import Piece
 from jaxmap.fitting import result_of
+from jaxmap.inference import quadrature as rules
 from jaxmap.inference.evidence import evidence_of_chunk
 from jaxmap.inference.hyperparameters import Hyperparameters
 from jaxmap.inference.outer import Expansion
@@ -23,13 +25,16 @@ from jaxmap.objective.coordinates import Layout
 from jaxmap.objective.derivatives import DENSE_SIZE
 from jaxmap.options import Options
 from jaxmap.result import Result
+from jaxmap.solvers.answer import Answer
 from jaxmap.status import Status
 from jaxmap.summary import Advice, Block, as_html, as_text, describe
 
 _NODES = {1: 11, 2: 7}  # for each parameter, by how many there are
-_MOST_NODES = 10_000
+_QUADRATURE_ERROR = 0.05  # standard errors between two rules. The finer is not exact, and the promise is 0.1
 _SAMPLE = 1000  # problems enough for a rough first maximum
 _MOST_STEPS = 200
+SAVED = "covariance", "names", "status", "log_evidence", "quadrature", "left_out", "notes"
+SAVED_BY_NAME = "std_errors", "at_bound"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,6 +49,7 @@ class EmpiricalBayesResult:
     quadrature: int  # nodes for each parameter; 1 is Laplace's method
     left_out: np.ndarray  # the problems that could not be fitted at the start
     fit: Result  # of every problem, given the hyperparameters
+    notes: tuple[str, ...] = ()  # for the summary, in place of the status's own advice
 
     @property
     def converged(self) -> bool:
@@ -51,6 +57,13 @@ class EmpiricalBayesResult:
 
     def summary(self) -> str:
         return as_text(self._describe())
+
+    def save(self, path: str | os.PathLike[str], *, evidence: bool = True) -> None:
+        """Write one file, whole or not at all, for `jaxmap.load`. `evidence` is that of each problem of `fit`."""
+        members = {f"learned/{name}": np.asarray(getattr(self, name)) for name in SAVED}
+        for field in SAVED_BY_NAME:
+            members |= {f"learned/{field}/{name}": np.asarray(value) for name, value in getattr(self, field).items()}
+        self.fit.write(path, evidence, members)
 
     def _describe(self) -> list[Block]:
         nodes = self.quadrature
@@ -70,7 +83,7 @@ class EmpiricalBayesResult:
             )
             blocks.append(Advice("", advice))
         elif not self.converged:
-            blocks.append(Advice("", self.status.advice))
+            blocks.append(Advice("", " ".join(self.notes) or self.status.advice))
         return blocks + describe(self.fit)
 
     def __repr__(self) -> str:
@@ -100,8 +113,8 @@ def empirical_bayes(
         learn: name to constraint or `None`. The entries may enter the prior or the likelihood, which must be
             normalised in them.
         by: with it, `data` is a table as for `fit_groups`. Without it, `data` is as for `fit_batch`.
-        quadrature: Gauss-Hermite nodes for each parameter. The default is 11 for one parameter, 7 for two, and
-            otherwise 1, which is Laplace's method. A linear-Gaussian model gets 1, which is exact for it.
+        quadrature: Gauss-Hermite nodes for each parameter. 1 is Laplace's method. By default there are as many as
+            keep their error under a tenth of a standard error.
         options: those of `fit_batch`, for the fits of the problems. `tolerance` holds for the hyperparameters too.
     """
     parsed = Options.parse(options)
@@ -133,7 +146,10 @@ def _learn(job: Job, space: Hyperparameters, nodes: int | None, parsed: Options)
     if stride > 2:
         rough, point = space.maximise(lambda x: total.expand(x, stride), start, 0.5, _MOST_STEPS // 8, settle=False)
         start = point if rough.status == Status.CONVERGED and not rough.at_bound.any() else start
-    answer, point = space.maximise(total.expand, start, parsed.tolerance, _MOST_STEPS, settle=True)
+    answer, point = space.settle(total.expand, start, parsed.tolerance, _MOST_STEPS)
+    notes: tuple[str, ...] = ()
+    if nodes is None and not total.gaussian:
+        answer, point, notes = _refined(total, answer, point, parsed.tolerance)
 
     left_out = total.failures != Status.CONVERGED
     starts = job.layout.unflatten(total.modes.reshape(*batch.shape, job.layout.size))
@@ -147,8 +163,31 @@ def _learn(job: Job, space: Hyperparameters, nodes: int | None, parsed: Options)
     fit, evidence = replace(result_of(job), hyperparameters=values), float(answer.log_likelihood)
     return EmpiricalBayesResult(
         values, errors, edges, answer.covariance, space.layout.names, status, evidence, total.nodes,
-        left_out.reshape(batch.shape), fit,
+        left_out.reshape(batch.shape), fit, notes,
     )  # fmt: skip
+
+
+def _refined(
+    total: "_TotalEvidence", answer: Answer, point: np.ndarray, tolerance: float
+) -> tuple[Answer, np.ndarray, tuple[str, ...]]:
+    """The answer with so many nodes that more would not move it, or else a failure and its reason."""
+    while answer.status == Status.CONVERGED:
+        nodes = rules.finer(total.nodes, total.dimensions)
+        if nodes is None:
+            note = (
+                f"The error of this method could not be shown to be small within {rules.MOST_IN_ALL:,} nodes, "
+                f"or {rules.MOST_NODES} for each parameter. To accept it, pass quadrature={total.nodes}."
+            )
+            unknown = {name: np.nan * getattr(answer, name) for name in ("std_errors", "covariance")}
+            return answer._replace(status=Status.STALLED, **unknown), point, (note,)
+        here = total.expand(point, nodes=nodes)
+        if here.gradient @ answer.covariance @ here.gradient < _QUADRATURE_ERROR**2:  # never so on an edge
+            break
+        total.nodes = nodes
+        answer, point = total.space.settle(total.expand, point, tolerance, _MOST_STEPS)
+        if answer.log_likelihood - here.value < _QUADRATURE_ERROR**2 / 2:
+            break
+    return answer, point, ()
 
 
 class _TotalEvidence:
@@ -156,19 +195,15 @@ class _TotalEvidence:
 
     def __init__(self, job: Job, space: Hyperparameters, nodes: int | None) -> None:
         coordinates = job.support.coordinates()
-        gaussian = all(fitter.posterior.quadratic for fitter in job.fitters)
-        self.job, self.space = job, space
-        self.nodes = nodes if nodes is not None else 1 if gaussian else _NODES.get(coordinates.size, 1)
-        if (
-            not isinstance(self.nodes, int | np.integer)
-            or self.nodes < 1
-            or self.nodes**coordinates.size > _MOST_NODES
-            or self.nodes > 100
-        ):
+        self.job, self.space, self.dimensions = job, space, coordinates.size
+        self.gaussian = all(fitter.posterior.quadratic for fitter in job.fitters)
+        self.nodes = nodes if nodes is not None else 1 if self.gaussian else _NODES.get(coordinates.size, 1)
+        if not isinstance(self.nodes, int | np.integer) or not rules.is_allowed(int(self.nodes), self.dimensions):
             raise ValueError(
-                f"quadrature is {nodes!r}, but it must be a whole number from 1 to 100 that gives at most "
-                f"{_MOST_NODES:,} nodes over the {coordinates.size} parameters."
+                f"quadrature is {nodes!r}, but it must be a whole number from 1 to {rules.MOST_NODES} that gives "
+                f"at most {rules.MOST_IN_ALL:,} nodes over the {coordinates.size} parameters."
             )
+        self._block_size: int | None = None  # that of the first rule to need one, so that it is compiled once
         posterior = job.fitters[0].posterior
         for name in space.layout.shapes.keys() - posterior.reads:
             raise ValueError(
@@ -187,17 +222,18 @@ class _TotalEvidence:
         first = job.run(covariance=False)
         self.modes, self.failures = first.params, np.where(first.status == Status.SKIPPED, 0, first.status)
 
-    def expand(self, point: np.ndarray, stride: int = 1) -> Expansion:
+    def expand(self, point: np.ndarray, stride: int = 1, nodes: int | None = None) -> Expansion:
         """Over every `stride`th problem. It is NaN if a problem that could be fitted at the start now fails."""
         job, learned, sums = self.job, self.space.layout, []
         values, slopes = self.space.values(point)
+        blocks = self._blocks(nodes or self.nodes)
 
         def add(piece: Piece) -> None:
             failed = self.failures[piece.index] != Status.CONVERGED
             piece = piece._replace(ids=np.asarray(piece.ids)[~failed]) if failed.any() else piece
             if len(piece.ids):
                 chunk, modes = job.read(piece)._replace(shared=learned.unflatten(values)), self.modes[piece.index]
-                self.modes[piece.index], terms = job.workers.run(_expand, piece.part, chunk, modes, self.nodes, learned)
+                self.modes[piece.index], terms = job.workers.run(_expand, piece.part, chunk, modes, blocks, learned)
                 sums.append((piece.ids[0], terms))
 
         job.for_each_piece(add, stride)
@@ -206,14 +242,23 @@ class _TotalEvidence:
             value, gradient, hessian = map(sum, zip(*[terms for _, terms in sorted(sums)] or nothing, strict=True))
             return Expansion(point, np.float64(value), slopes * gradient, np.outer(slopes, slopes) * hessian)
 
+    def _blocks(self, nodes: int) -> Sequence[rules.Block | None]:
+        if nodes == 1:
+            return [None]
+        self._block_size = self._block_size or min(nodes**self.dimensions, rules.LARGEST_BLOCK)
+        return rules.blocks(nodes, self.dimensions, self._block_size)
 
-def _expand(fitter: Fitter, chunk: Chunk, device: Any, modes: np.ndarray, nodes: int, learned: Layout) -> Any:
+
+def _expand(
+    fitter: Fitter, chunk: Chunk, device: Any, modes: np.ndarray, blocks: Sequence[rules.Block | None], learned: Layout
+) -> Any:
     """A chunk's new modes, and its summed evidence with the gradient and the Hessian."""
-    good = np.ones(chunk.size, bool)
     with np.errstate(all="ignore"):
         if not fitter.posterior.quadratic:  # or else the evidence's own Newton step is the whole fit
             answer = fitter.refit(chunk, modes, device)
             good = answer.status == Status.CONVERGED
             modes = np.where(good[:, None], answer.params, modes)
-        terms = evidence_of_chunk(fitter, chunk, device, modes, nodes, learned)
-        return modes, [term.sum(0) * (1 if good.all() else np.nan) for term in terms]
+            if not good.all():
+                return modes, [np.full((learned.size,) * order, np.nan) for order in range(3)]
+        parts: Any = [evidence_of_chunk(fitter, chunk, device, modes, block, learned) for block in blocks]
+        return modes, [term.sum(0) for term in rules.pooled(parts)]

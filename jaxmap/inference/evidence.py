@@ -7,22 +7,24 @@ With f the negative log posterior over the unconstrained coordinates u, u* its m
 over Gauss-Hermite nodes x_j with weights w_j. One node, at 0, gives Laplace's method.
 """
 
-import itertools
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmap.compiler.routes import TuningFault
 from jaxmap.engine.evaluation import FLOAT64
 from jaxmap.engine.fitter import Chunk, Fitter
 from jaxmap.engine.job import Job
 from jaxmap.engine.lanes import map_tiles
 from jaxmap.engine.pieces import Piece
 from jaxmap.engine.sizing import FEWEST_LANES, Sizes
+from jaxmap.inference.quadrature import Block
 from jaxmap.matrices import inverse_cholesky, log_diagonal
 from jaxmap.objective.coordinates import Layout
 from jaxmap.objective.derivatives import DENSE_SIZE
@@ -30,45 +32,77 @@ from jaxmap.objective.posterior import Posterior
 from jaxmap.objective.problem import Problem
 from jaxmap.objective.witness import Witness, unconstrained
 from jaxmap.solvers.answer import Answer
-from jaxmap.solvers.linalg import dot
-from jaxmap.status import Status
+from jaxmap.solvers.curvature import damped_root
+from jaxmap.solvers.linalg import diagonal_of, dot, invert_triangle
+from jaxmap.status import NoEvidence, Status
+
+_MOST_INFLATION = 1e9  # of a variance, by correlation. The Hessian as a matrix then still gives 7 digits of |W|
 
 
-def log_evidence(problem: Problem, mode: Array, inverse: Array, nodes: int, corrections: int) -> Array:
-    """From the mode in `u`, and the inverse Hessian there.
+class Mode(NamedTuple):
+    """In `u`, at the present values of the problem's data."""
 
-    Each of the `corrections` is a Newton step with that fixed matrix. It leaves the mode where it is, and makes one
-    more order of its derivatives with respect to the problem's data exact.
+    point: Array
+    root: Array  # W'
+    basis: Array | None  # lower-triangular, with rows that roughly whiten the Hessian
+
+
+def log_evidence(problem: Problem, mode: Mode, block: Block | None, corrections: int) -> Array:
+    """That part of the sum which is over one block of nodes or, with none, Laplace's approximation.
+
+    Each of the `corrections` is a Newton step with the mode's own Hessian. It leaves the mode where it is, and makes
+    one more order of its derivatives with respect to the problem's data exact.
     """
+    u, free = mode.point, _free(problem)
     for _ in range(corrections):
-        mode = mode - dot(inverse, jax.grad(problem.unconstrained_value)(mode))
-    root, free = _root(problem, mode)
-    points, weights = np.polynomial.hermite_e.hermegauss(nodes)
-    grid = np.array(list(itertools.product(range(nodes), repeat=mode.size)))
-    log_weights = np.sum(np.log(weights / weights.sum())[grid] + points[grid] ** 2 / 2, 1)
-    values = jax.vmap(lambda x: problem.unconstrained_value(mode + dot(root.T, x * free)))(points[grid])
+        u = u - _solved(mode.root, jax.grad(problem.unconstrained_value)(u))
+    root = _root(problem, u, mode.basis)
+    volume = log_diagonal(root) + 0.5 * math.log(2 * math.pi) * free.sum()
+    if block is None:
+        return volume - problem.unconstrained_value(u)
+    values = jax.vmap(lambda x: problem.unconstrained_value(u + dot(root.T, x * free)))(block.points)
     # A held coordinate is not integrated over, so its nodes only repeat points.
-    log_weights = log_weights - dot(points[grid] ** 2 / 2, ~free)
-    return jax.nn.logsumexp(log_weights - values) + log_diagonal(root) + 0.5 * math.log(2 * math.pi) * free.sum()
+    log_weights = block.log_weights - dot(jnp.square(block.points) / 2, ~free)
+    return volume + jax.nn.logsumexp(log_weights - values)
 
 
-def _root(problem: Problem, u: Array) -> tuple[Array, Array]:
-    """W' at `u`, and which coordinates are free."""
-    free = ~problem.coordinates.redundant(problem.first_point())
-    hessian = (jax.jacfwd if problem.derivatives.forward else jax.jacrev)(jax.grad(problem.unconstrained_value))(u)
-    return inverse_cholesky(hessian + jnp.diag(~free)), free
+def _free(problem: Problem) -> Array:
+    return ~problem.coordinates.redundant(problem.first_point())
+
+
+def _solved(root: Array, gradient: Array) -> Array:
+    return dot(root.T, dot(root, gradient))
+
+
+def _hessian(problem: Problem, u: Array, basis: Array | None = None) -> Array:
+    def along(x: Array) -> Array:
+        return problem.unconstrained_value(u + (x if basis is None else dot(basis.T, x)))
+
+    jacobian: Any = jax.jacfwd if problem.derivatives.forward else jax.jacrev
+    return jacobian(jax.grad(along))(jnp.zeros_like(u)) + jnp.diag(~_free(problem))
+
+
+def _root(problem: Problem, u: Array, basis: Array | None) -> Array:
+    """W' at `u`."""
+    root = inverse_cholesky(_hessian(problem, u, basis))
+    return root if basis is None else root @ basis
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """The program: each problem's log evidence and, if any entries are `learned`, its gradient and Hessian in them."""
+    """The program: each problem's log evidence and, if any entries are `learned`, its gradient and Hessian in them.
 
-    nodes: int
+    Unless it is `careful`, it gives NaN for a problem that is ill-conditioned.
+    """
+
     learned: Layout | None
+    careful: bool
     sizes: Sizes
 
-    def __call__(self, common: tuple[Posterior, dict[str, Any], Array], inputs: tuple[Any, Array], count: Array) -> Any:
-        posterior, shared, values = common
+    def __call__(
+        self, common: tuple[Posterior, dict[str, Any], Array, Block | None], inputs: tuple[Any, Array], count: Array
+    ) -> Any:
+        posterior, shared, values, block = common
 
         def one(data: dict[str, Any], params: Array) -> Any:
             def problem_at(values: Array) -> Problem:
@@ -76,19 +110,12 @@ class Evidence:
                 return Problem(posterior, shared | entries | data, params)
 
             problem = problem_at(values)
-            mode = problem.unconstrain(problem.first_point())
-            root = _root(problem, mode)[0]
-            inverse = jnp.sum(root[:, None] * root[..., None], 0) if mode.size <= 16 else root.T @ root
-            height, gradient = jax.value_and_grad(problem.unconstrained_value)(mode)
-            witness = Witness(mode, height, mode, gradient, root.T)
-            mode = mode - dot(inverse, gradient)
+            mode, witness = self._mode(problem)
             if not self.learned:
-                return log_evidence(problem, mode, inverse, self.nodes, 0), witness
+                return (log_evidence(problem, mode, block, 0),), witness
 
             def first_order(values: Array) -> tuple[Array, tuple[Array, Array]]:
-                value, slope = jax.value_and_grad(lambda v: log_evidence(problem_at(v), mode, inverse, self.nodes, 2))(
-                    values
-                )
+                value, slope = jax.value_and_grad(lambda v: log_evidence(problem_at(v), mode, block, 2))(values)
                 return slope, (value, slope)
 
             second: Any = jax.jacfwd if problem.derivatives.forward else jax.jacrev
@@ -97,23 +124,50 @@ class Evidence:
 
         return map_tiles(lambda row: one(*row), inputs, count, self.sizes.tile)
 
+    def _mode(self, problem: Problem) -> tuple[Mode, Witness]:
+        """One Newton step from the problem's start."""
+        u = problem.unconstrain(problem.first_point())
+        hessian, basis = _hessian(problem, u), None
+        if self.careful:
+            basis = invert_triangle(damped_root(hessian)).T
+            root = _root(problem, u, basis)
+        else:
+            root = inverse_cholesky(hessian)
+            root = jnp.where(jnp.all(jnp.sum(root**2, 0) * diagonal_of(hessian) < _MOST_INFLATION), root, jnp.nan)
+        height, gradient = jax.value_and_grad(problem.unconstrained_value)(u)
+        return Mode(u - _solved(root, gradient), root, basis), Witness(u, height, u, gradient, root.T)
+
 
 def evidence_of_chunk(
-    fitter: Fitter, chunk: Chunk, device: Any, modes: np.ndarray, nodes: int = 1, learned: Layout | None = None
-) -> Any:
-    """Each problem's log evidence, from its mode. The values of any `learned` entries are in the chunk."""
-    size, (feed, posterior) = fitter.posterior.coordinates.size, fitter.traced(FLOAT64)
-    if size > DENSE_SIZE:
-        raise ValueError(f"The evidence needs a dense Hessian, and {size:,} parameters are over {DENSE_SIZE:,}.")
+    fitter: Fitter, chunk: Chunk, device: Any, modes: np.ndarray, block: Block | None, learned: Layout | None = None
+) -> tuple[np.ndarray, ...]:
+    """What `Evidence` gives, from each problem's mode. The values of any `learned` entries are in the chunk."""
+    found = _run(fitter, chunk, device, modes, block, learned, careful=False)
+    finite = np.all([np.isfinite(terms).reshape(chunk.size, -1).all(1) for terms in found], 0)
+    if finite.all():
+        return found
+    rows, found = np.flatnonzero(~finite), tuple(map(np.array, found))
+    again = _run(fitter, chunk.take(rows), device, modes[rows], block, learned, careful=True)
+    for whole, terms in zip(found, again, strict=True):
+        whole[rows] = terms
+    return found
+
+
+def _run(
+    fitter: Fitter, chunk: Chunk, device: Any, modes: np.ndarray, block: Block | None, learned: Layout | None,
+    *, careful: bool,
+) -> tuple[np.ndarray, ...]:  # fmt: skip
+    feed, posterior = fitter.traced(FLOAT64)
+    nodes, guarded = 1 if block is None else len(block.points), careful or fitter.looks_singular(chunk)
 
     def program(sizes: Sizes) -> Evidence:
-        shrink = 2 ** int(math.log2(max(1, nodes**size * (learned.size if learned else 1) / 16)))
+        shrink = 2 ** int(math.log2(max(1, nodes * (learned.size if learned else 1) / 16)))
         lanes = min(sizes.hessian_lanes, max(sizes.hessian_lanes // shrink, FEWEST_LANES if shrink <= 64 else 1))
-        return Evidence(nodes, learned, replace(sizes, lanes=lanes))
+        return Evidence(learned, careful, replace(sizes, lanes=lanes))
 
     own = feed.own(posterior.reads)
     inputs = own, jax.ShapeDtypeStruct(modes.shape[1:], FLOAT64)
-    kernel = fitter.kernel((nodes, learned), program, inputs, FLOAT64, device)
+    kernel = fitter.kernel((Evidence, nodes, learned, careful, guarded), program, inputs, FLOAT64, device)
     values = np.hstack([np.zeros(0), *(chunk.shared[name].ravel() for name in (learned.shapes if learned else ()))])
     placed, shared = fitter.placed(chunk, FLOAT64, device)
     data = {name: chunk.data[name] for name in own}
@@ -121,31 +175,40 @@ def evidence_of_chunk(
     def check(_: Any, witness: Witness) -> bool:
         checker, at_a_mode = fitter.checker(FLOAT64, device), np.isfinite(witness.root).all((1, 2))
         rows, _ = checker.sample(data, at_a_mode, at_a_mode)
-        return checker.compare(unconstrained, shared, data, modes, witness, rows)
+        return checker.compare(unconstrained, guarded, shared, data, modes, witness, rows)
 
-    return kernel((placed, shared, values), (data, modes), None if fitter.plain else check)
+    common = placed.guarded() if guarded else placed, shared, values, block
+    return kernel(common, (data, modes), None if fitter.plain else check)
 
 
 def laplace_evidence(job: Job, flat: Answer) -> np.ndarray:
-    """For `Result.log_evidence`. A constrained model is first refitted in unconstrained space, from its modes."""
-    # The evidence may be asked for after the job's executor has closed and its checkpoint has gone.
-    options = replace(job.options, executor=None, checkpoint=None, progress=False)
-    refit = job.support.coordinates().bounded and not options.jacobian
-    if refit:
-        starts = job.layout.unflatten(flat.params.reshape(*job.batch.shape, job.layout.size))
-        options = replace(options, jacobian=True, solver="auto", init=starts, starts=1)
-    job = Job(job.model, job.batch, options, job.fault)
-    return job.on_a_sound_route(lambda job: _at_modes(job, job.run(covariance=False) if refit else flat))
+    """For `Result.log_evidence`, of the model as it was traced for the fit."""
+    size = job.fitters[0].posterior.coordinates.size
+    if size > DENSE_SIZE:
+        raise NoEvidence(f"The evidence needs a dense Hessian, and {size:,} parameters are over {DENSE_SIZE:,}.")
+    job.fingerprints.require_unchanged({name for fitter in job.fitters for name in fitter.posterior.reads})
+    refit = job.support.coordinates().bounded and not job.options.jacobian
+    with suppress(TuningFault):
+        return _at_modes(job.unconstrained(plain=False), flat, refit)
+    return _at_modes(job.unconstrained(plain=True), flat, refit)
 
 
-def _at_modes(job: Job, flat: Answer) -> np.ndarray:
+def _at_modes(job: Job, flat: Answer, refit: bool) -> np.ndarray:
+    """To `refit` is to find the modes in unconstrained space first, from the ends of the fit."""
     evidence = np.full(job.batch.count, np.nan)
 
+    def of_chunk(fitter: Fitter, chunk: Chunk, device: Any, ends: Answer) -> np.ndarray:
+        ends = fitter.refit(chunk, ends.params, device) if refit else ends
+        # At the kink of a Laplace prior there is no Hessian to approximate with.
+        rows = np.flatnonzero((ends.status == Status.CONVERGED) & ~ends.at_bound.any(1))
+        found = np.full(chunk.size, np.nan)
+        if len(rows):
+            (found[rows],) = evidence_of_chunk(fitter, chunk.take(rows), device, ends.params[rows], None)
+        return found
+
     def fill(piece: Piece) -> None:
-        evidence[piece.index] = job.workers.run(
-            evidence_of_chunk, piece.part, job.read(piece), flat.params[piece.index]
-        )
+        ends = jax.tree.map(lambda array: array[piece.index], flat)
+        evidence[piece.index] = job.workers.run(of_chunk, piece.part, job.read(piece), ends)
 
     job.for_each_piece(fill)
-    # At the kink of a Laplace prior there is no Hessian to approximate with.
-    return np.where((flat.status == Status.CONVERGED) & ~flat.at_bound.any(1), evidence, np.nan)
+    return evidence

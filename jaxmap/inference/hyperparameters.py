@@ -2,6 +2,7 @@
 
 A prior of no width cannot be evaluated, and a very narrow one loses every digit of its derivatives. So the search
 stays a margin away from each edge. If it ends on that margin, the margin shrinks until that gains no more evidence.
+A start in the wrong units is such a narrow prior too, so an edge is believed only after a look at wider ones.
 """
 
 from collections.abc import Callable, Mapping
@@ -20,6 +21,9 @@ from jaxmap.solvers.answer import Answer
 from jaxmap.status import Status
 
 _FIRST_MARGIN, _SHRINK, _MOST_ROUNDS = 1e-3, 0.03, 20  # margins are shares of the start's distance from the edge
+_WIDENING, _MOST_WIDENINGS = 10.0, 60  # of a scale, at each look
+_CLEAR_FALL = 1.0  # in log evidence, after which no wider scale is tried
+_MOST_RESTARTS = 4
 _RIDGE = 1e-6  # added to a matrix's diagonal, as a share of it
 
 
@@ -66,6 +70,49 @@ class Hyperparameters:
     def entries(self, point: np.ndarray) -> dict[str, np.ndarray]:
         return self.layout.unflatten(self.values(point)[0])
 
+    def settle(
+        self, expand: Callable[[np.ndarray], Expansion], point: np.ndarray, tolerance: float, steps: int
+    ) -> tuple[Answer, np.ndarray]:
+        """`maximise`, and again from wherever a wider scale has more evidence than an edge or a failure."""
+        for _ in range(_MOST_RESTARTS):
+            answer, point = self.maximise(expand, point, tolerance, steps, settle=True)
+            if answer.status == Status.CONVERGED and not self._is_narrow(answer, point):
+                return answer, point
+            wider, best = point, float(answer.log_likelihood)
+            for index in np.flatnonzero(np.isfinite(self.low) | np.isfinite(self.high) | self.diagonal):
+                wider, best = self._widened(expand, wider, best, int(index), tolerance)
+            if wider is point:
+                return answer, point
+            moved = wider != point
+            point, self.start, self.margin = wider, np.where(moved, wider, self.start), _FIRST_MARGIN
+            point = np.clip(point, *self._inner_bounds())
+        return answer._replace(status=np.int8(Status.MAX_STEPS)), point
+
+    def _widened(
+        self, expand: Callable[[np.ndarray], Expansion], point: np.ndarray, best: float, index: int, tolerance: float
+    ) -> tuple[np.ndarray, float]:
+        """The point with most evidence as one element moves away from its nearer edge, if that gains anything."""
+        low, high = (0.0, np.inf) if self.diagonal[index] else (self.low[index], self.high[index])
+        value = self.values(point)[0][index]
+        edge, factor = low if value - low < high - value else high, _WIDENING ** (1 + self.diagonal[index])
+        found, trial, needed = point, point.copy(), best + 0.1 * tolerance
+        for _ in range(_MOST_WIDENINGS):
+            trial[index] = value = edge + factor * (value - edge)
+            evidence = float(expand(trial.copy()).value) if low < value < high else np.nan
+            if not evidence > best - _CLEAR_FALL:
+                break
+            if evidence > max(best, needed):
+                found, best = trial.copy(), evidence
+        return found, best
+
+    def _inner_bounds(self) -> list[np.ndarray]:
+        return [
+            end + self.margin * np.nan_to_num(self.start - end, posinf=0, neginf=0) for end in (self.low, self.high)
+        ]
+
+    def _is_narrow(self, answer: Answer, point: np.ndarray) -> bool:
+        return bool(answer.at_bound.any() or np.any(point[self.diagonal] < self.margin**2 * self.start[self.diagonal]))
+
     def maximise(
         self,
         expand: Callable[[np.ndarray], Expansion],
@@ -81,22 +128,15 @@ class Hyperparameters:
         }
         last = -np.inf
         for _ in range(_MOST_ROUNDS):
-            low, high = (
-                end + self.margin * np.nan_to_num(self.start - end, posinf=0, neginf=0) for end in (self.low, self.high)
-            )
+            low, high = self._inner_bounds()
             bounds = {
                 f"{side} {n}": v
                 for side, end in [("low", low), ("high", high)]
                 for n, v in self.layout.unflatten(end).items()
             }
             answer, point = maximise(expand, point, self.layout, self.learn | inside, bounds, tolerance, steps)
-            narrow = answer.at_bound.any() or np.any(point[self.diagonal] < self.margin**2 * self.start[self.diagonal])
-            if not (
-                settle
-                and narrow
-                and answer.status == Status.CONVERGED
-                and answer.log_likelihood - last > 0.1 * tolerance
-            ):
+            gained = answer.status == Status.CONVERGED and answer.log_likelihood - last > 0.1 * tolerance
+            if not (settle and gained and self._is_narrow(answer, point)):
                 break
             last, self.margin = answer.log_likelihood, self.margin * _SHRINK
         edge = np.where(answer.params <= low, self.low, np.where(answer.params >= high, self.high, answer.params))

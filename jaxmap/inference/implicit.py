@@ -13,13 +13,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 
 from jaxmap.compiler.routes import plain_is_asked_for
 from jaxmap.compiler.runtime import require_own_process
-from jaxmap.compiler.snapshots import Snapshot
-from jaxmap.compiler.tracing import trace
+from jaxmap.data.batch import Form
+from jaxmap.data.entries import as_numbers
 from jaxmap.engine.attempts import Attempt, find_solver, plan_attempts
 from jaxmap.engine.devices import default_devices
+from jaxmap.engine.feed import build
 from jaxmap.engine.starts import given_leaves
 from jaxmap.inference.embedded import in_program_solver
 from jaxmap.model import Model
@@ -32,18 +34,19 @@ from jaxmap.options import Options
 from jaxmap.solvers import Newton
 from jaxmap.solvers.active_set import on_edge
 from jaxmap.solvers.base import DEFAULT_STEPS
-from jaxmap.solvers.linalg import dot
+from jaxmap.solvers.linalg import dot, norm
 from jaxmap.solvers.polish import Polish
 from jaxmap.status import Status
 
 _HONOURED = ("solver", "tolerance", "max_steps", "init", "seed", "fixed", "jacobian")
+_MOST_SHIFT = 0.04  # posterior standard deviations, as the verdict allows for rounding in float32
 
 
 def mode(model: Model, data: Any, *, return_status: bool = False, **options: Any) -> Any:
     """The mode of one problem, for use under `jit`, `vmap`, `grad` and `jvp`, in the caller's precision.
 
     It can be differentiated with respect to any entry of `data`, values in `fixed`, and what the model closes over.
-    A failed fit gives NaN, and so do its derivatives. `return_status` adds its `Status` code.
+    A failed fit gives NaN, and so do its derivatives unless it is masked out. `return_status` adds its `Status` code.
     """
     require_own_process()
     dtype = np.dtype(jnp.result_type(float))
@@ -54,18 +57,21 @@ def mode(model: Model, data: Any, *, return_status: bool = False, **options: Any
         raise TypeError(f'data must be a dict of arrays such as {{"y": y}}, not {type(data).__name__}.')
 
     with jax.default_matmul_precision("highest"):
-        data = {name: _widened(jnp.asarray(value)) for name, value in data.items()}
-        layout, fixed, start = _start(model, data, parsed)
+        given = {name: _as_array(name, value) for name, value in data.items()}
+        form = Form({name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in given.items()}, {}, (), None, None, {})
+        layout, fixed, start = _start(model, given, form, parsed)
         support, solver = Support(model, layout, fixed, parsed.jacobian), find_solver(model, parsed)
-        tracer = functools.partial(trace, params=layout.example(dtype), data=data, snapshot=Snapshot((model, solver)))
-        posterior = trace_posterior(model, support, getattr(solver, "update", None), tracer)
+        make = functools.partial(trace_posterior, model, support, getattr(solver, "update", None))
+        feed, posterior = build(form, dtype, layout.example(dtype), make)
         if posterior.numerical:
             raise ValueError(
                 "mode needs a model that JAX can differentiate twice. Give it a jax.custom_jvp written in JAX."
             )
         attempts = _in_one_program(plan_attempts(solver, posterior, replace(parsed, dtype=np.dtype(float))), dtype)
         settings = attempts, parsed.tolerance, parsed.max_steps, parsed.seed, plain_is_asked_for()
-        params, status = _mode(posterior, {name: data[name] for name in posterior.reads}, start, settings)
+        entries = {name: _in_type(given[name], feed.examples[name].dtype) for name in posterior.reads}
+        lost = {name: error for name in entries if (error := _rounding(given[name], entries[name])) is not None}
+        params, status = _mode(posterior.guarded(), entries, start, lost, settings)
     return (params, status) if return_status else params
 
 
@@ -78,15 +84,40 @@ def _in_one_program(attempts: list[Attempt], dtype: np.dtype) -> tuple[Attempt, 
     return (first._replace(finish=Newton()), sure) if first.search else (sure,)
 
 
-def _widened(array: Array) -> Array:
-    """In the caller's precision, so that narrow integers do not overflow. Indices stay integers."""
-    if jnp.issubdtype(array.dtype, jnp.floating):
-        return array.astype(float)
-    return array.astype(int) if jnp.issubdtype(array.dtype, jnp.integer) and array.dtype != np.uint32 else array
+def _as_array(name: str, value: Any) -> Any:
+    """JAX's arrays as they are, and anything else as NumPy's, which still has all its digits."""
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
+        return jnp.asarray(value)
+    array = as_numbers(value)
+    if array is None:
+        raise TypeError(f"data[{name!r}] is not a rectangular array of real numbers.")
+    return array
 
 
-def _start(model: Model, data: dict[str, Any], options: Options) -> tuple[Layout, dict[str, Any], Array]:
-    own, given = (init(data) if callable(init) else init for init in (model.init, options.init))
+def _in_type(array: Any, dtype: Any) -> Array:
+    with np.errstate(over="ignore"):
+        return jnp.asarray(array.astype(dtype) if array.dtype != dtype else array)
+
+
+def _rounding(given: Any, entry: Array) -> Array | None:
+    """What an entry lost on its way to float32, if it may have lost anything."""
+    if entry.dtype != np.float32 or np.can_cast(given.dtype, np.float32):
+        return None
+    if isinstance(given, jax.Array):
+        return (given - entry.astype(given.dtype)).astype(np.int32).astype(np.float32)
+    with np.errstate(all="ignore"):
+        error = np.nan_to_num(given - given.astype(np.float32).astype(float))
+    return _in_type(error, np.float32) if error.any() else None
+
+
+def _start(model: Model, data: dict[str, Any], form: Form, options: Options) -> tuple[Layout, dict[str, Any], Array]:
+    def evaluated(init: Any) -> Any:
+        if not callable(init):
+            return init
+        feed, traced = build(form, options.dtype, None, lambda trace: trace(lambda _, data: init(data)))
+        return traced(None, {name: _in_type(data[name], feed.examples[name].dtype) for name in traced.graph.reads})
+
+    own, given = evaluated(model.init), evaluated(options.init)
     layout = Layout.of(own)
     fixed = given_leaves("fixed", options.fixed, layout)
     values = named_leaves(own) | given_leaves("init", given, layout) | fixed
@@ -97,10 +128,74 @@ def _start(model: Model, data: dict[str, Any], options: Options) -> tuple[Layout
     )
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _mode(posterior: Posterior, data: dict[str, Any], start: Array, settings: Any) -> tuple[Any, Array]:
-    solve = in_program_solver(default_devices()[0], *settings)
-    (found, whitener), status = solve(*lax.stop_gradient((posterior, data, start)))
+@functools.partial(jax.jit, static_argnums=4)
+def _mode(
+    posterior: Posterior, data: dict[str, Any], start: Array, lost: dict[str, Array], settings: Any
+) -> tuple[Any, Array]:
+    solve, inputs = in_program_solver(default_devices()[0], *settings), (posterior, data, start)
+    (found, whitener), status = solve(*lax.stop_gradient(inputs))
+    if lost:
+        moved = _is_moved_by(lost, Problem(*lax.stop_gradient(inputs)), found, whitener)
+        status = jnp.where(moved & (status == Status.CONVERGED), jnp.int8(Status.STALLED), status)
+    return _attached(inputs, (found, whitener), status == Status.CONVERGED), status
+
+
+def _is_moved_by(lost: dict[str, Array], problem: Problem, z: Array, whitener: Array | None) -> Array:
+    """Whether the mode depends on digits that the data have lost. Whole units may decide a comparison too."""
+
+    def gradient(entries: dict[str, Array]) -> Array:
+        return jax.grad(Problem(problem.posterior, problem.data | entries, problem.start).value)(z)
+
+    rounded = {name: problem.data[name] for name in lost}
+    whole = {name: jnp.where(jnp.abs(error) >= 1, jnp.sign(error), 0) for name, error in lost.items()}
+    stepped = {
+        name: jnp.where(whole[name] == 0, a, jnp.nextafter(a, whole[name] * np.inf)) for name, a in rounded.items()
+    }
+    there, slope = jax.jvp(gradient, (stepped,), ({name: lost[name] * (whole[name] == 0) for name in lost},))
+    change = jnp.where(on_edge(problem, z), 0, there + slope - gradient(rounded))
+    return ~(norm(change if whitener is None else dot(whitener.T, change)) <= _MOST_SHIFT)
+
+
+@jax.custom_jvp
+def _attached(inputs: Any, end: Any, converged: Array) -> Any:
+    """The parameters at the end of a fit, as a function of its inputs."""
+    return jax.tree.map(lambda leaf: jnp.where(converged, leaf, jnp.nan), _implicit(*inputs, *end))
+
+
+@functools.partial(_attached.defjvp, symbolic_zeros=True)
+def _attached_jvp(primals: Any, tangents: Any) -> Any:
+    """A failed fit is cut off from its inputs, since its NaN would reach them even through a weight of 0."""
+    inputs, end, converged = primals
+    leaves = jax.tree.leaves(inputs)
+    tree: Any = jax.tree.structure(inputs)
+    moves = {
+        place: tangent
+        for place, tangent in enumerate(tree.flatten_up_to(tangents[0]))
+        if not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
+    }
+
+    def params(moving: dict[int, Array]) -> Any:
+        gated = {place: jnp.where(converged, x, lax.stop_gradient(x)) for place, x in moving.items()}
+        return _implicit(*tree.unflatten([gated.get(place, x) for place, x in enumerate(leaves)]), *end)
+
+    _, slopes = jax.jvp(params, ({place: leaves[place] for place in moves},), (moves,))
+    any_move = sum(jnp.sum(tangent) for tangent in moves.values())
+    slopes = jax.tree.map(
+        lambda a: jnp.where(converged, a, 0) + _nan_if_used(jnp.broadcast_to(any_move, a.shape), converged), slopes
+    )
+    return _attached(inputs, end, converged), slopes
+
+
+def _nan_if_used(tangent: Array, converged: Array) -> Array:
+    """0, or NaN for a failed fit whose derivative is asked for. In reverse, a mask leaves it a weight of 0 or NaN."""
+
+    def solve(_: Any, weight: Array) -> Array:
+        return jnp.where(~converged & (jnp.abs(weight) > 0), jnp.nan, jnp.zeros_like(weight))
+
+    return lax.custom_linear_solve(lambda x: x, tangent, solve, symmetric=True)
+
+
+def _implicit(posterior: Posterior, data: dict[str, Any], start: Array, found: Array, whitener: Array | None) -> Any:
     problem = Problem(posterior, data, start)
     limits, held = problem.limits, on_edge(problem, found) | problem.coordinates.redundant(found)
 
@@ -116,8 +211,7 @@ def _mode(posterior: Posterior, data: dict[str, Any], start: Array, settings: An
         return jnp.where(held, y - found, jax.grad(lambda y: problem.value(place(y, problem.lower, problem.upper)))(y))
 
     y = lax.custom_root(residual, found, lambda _, y: y, _linear_solver(problem, whitener, held))
-    factor = jnp.where(status == Status.CONVERGED, 1, jnp.nan)
-    return jax.tree.map(lambda leaf: factor * leaf, problem.params(place(y, limits.lower, limits.upper))), status
+    return problem.params(place(y, limits.lower, limits.upper))
 
 
 def _linear_solver(problem: Problem, whitener: Any, held: Array) -> Callable[[Callable[[Array], Array], Array], Array]:
@@ -129,7 +223,10 @@ def _linear_solver(problem: Problem, whitener: Any, held: Array) -> Callable[[Ca
     def refined(times: Callable[[Array], Array], target: Array) -> Array:
         return (first := rough(target)) + rough(target - times(first))
 
-    if whitener is None or problem.posterior.misfit:  # estimated noise adds a term that the factor lacks
-        tolerance, start = float(jnp.finfo(problem.start.dtype).eps) ** 0.6, None if whitener is None else rough
-        return lambda times, target: jax.scipy.sparse.linalg.cg(times, target, tol=tolerance, M=start)[0]
-    return lambda times, target: lax.custom_linear_solve(times, target, refined, symmetric=True)
+    def iterated(times: Callable[[Array], Array], target: Array) -> Array:
+        tolerance = float(jnp.finfo(target.dtype).eps) ** 0.6
+        return jax.scipy.sparse.linalg.cg(times, target, tol=tolerance, M=None if whitener is None else rough)[0]
+
+    # Estimated noise adds a term that the factor lacks.
+    solve = iterated if whitener is None or problem.posterior.misfit else refined
+    return lambda times, target: lax.custom_linear_solve(times, target, solve, symmetric=True)

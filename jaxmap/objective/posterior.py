@@ -1,19 +1,28 @@
 """A model, traced for data of given shapes, in the form that compiled programs take as an argument."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxmap import likelihoods
 from jaxmap.compiler.graphs import primitives
-from jaxmap.compiler.properties import entries_that_hide_nan, is_quadratic
-from jaxmap.compiler.tracing import Traced
+from jaxmap.compiler.properties import (
+    CLIPPED,
+    entries_that_hide_nan,
+    is_quadratic,
+    may_be_a_staircase,
+    moves,
+    singular_zeros,
+)
+from jaxmap.compiler.tracing import Traced, is_traced, marked
 from jaxmap.model import Model
 from jaxmap.objective.coordinates import Coordinates, Layout
 from jaxmap.objective.support import Support
+from jaxmap.overrides import inherits
 
 Tracer = Callable[[Callable[[Any, Any], Any]], Traced]
 
@@ -26,6 +35,8 @@ class Posterior:
     log_likelihood: Traced
     log_prior: Traced  # without the kinks of Laplace priors
     limits: Traced | None  # if there are bounds or kinks
+    allowed: Traced | None  # whether the fixed values lie inside their constraints, if they have any
+    maps: Traced | None  # of the user's own constraints. It is never run, and tells programs apart
     fisher: Traced | None  # if the likelihood knows its Fisher information
     misfit: Traced | None  # if the noise is estimated
     update: Traced | None  # one step of EM
@@ -35,9 +46,7 @@ class Posterior:
 
     @property
     def functions(self) -> list[Traced]:
-        return [
-            f for f in (self.log_likelihood, self.log_prior, self.limits, self.fisher, self.misfit, self.update) if f
-        ]
+        return jax.tree.leaves(self, is_leaf=is_traced)
 
     @property
     def reads(self) -> set[str]:
@@ -67,24 +76,62 @@ class Posterior:
         linear = self.coordinates.is_identity and not self.jacobian
         return linear and is_quadratic(self.log_likelihood.graph) and is_quadratic(self.log_prior.graph)
 
+    @property
+    def has_no_asymptote(self) -> bool:
+        """As is so of a quadratic, and of a linear model whose noise is estimated."""
+        if self.misfit is None or not self.coordinates.is_identity or self.jacobian:
+            return self.quadratic
+        return is_quadratic(self.misfit.graph) and is_quadratic(self.log_prior.graph)
+
+    @property
+    def may_hide_a_jump(self) -> bool:
+        """With no prior, a parameter in which the likelihood has no slope is plainly not identified."""
+        has_prior = moves(self.log_prior.graph) or self.coordinates.kinked or self.jacobian
+        return has_prior and may_be_a_staircase(self.log_likelihood.graph)
+
+    @property
+    def is_guarded(self) -> bool:
+        return self.log_likelihood.graph.guarded
+
+    def guarded(self) -> "Posterior":
+        """With derivatives that stay finite at a datum of 0 or infinity, at some cost in speed."""
+        if self.quadratic and "select_n" not in self.primitives:  # its value would not be finite either
+            return self
+        names = "log_likelihood", "log_prior", "fisher", "misfit"
+        return replace(self, **{name: marked(getattr(self, name), guarded=True) for name in names})
+
+    def looks_singular(self, entries: Mapping[str, Any]) -> bool:
+        """Whether these data are likely to need guards. A wrong guess costs only time."""
+        function = self.log_likelihood
+        values: dict[Any, Any] = {name: entries[name] for name in function.graph.reads}
+        values |= {place: value for place, value in enumerate(function.constants) if isinstance(value, np.ndarray)}
+        zeros = singular_zeros(function.graph)
+        return CLIPPED in zeros or any(
+            np.isinf(value).any() or (source in zeros and not np.all(value)) for source, value in values.items()
+        )
+
     @functools.cached_property
     def hide_nan(self) -> list[str]:
         return sorted(entries_that_hide_nan(self.log_likelihood.graph) | entries_that_hide_nan(self.log_prior.graph))
 
 
 def trace_posterior(model: Model, support: Support, update: Callable[..., Any] | None, trace: Tracer) -> Posterior:
-    coordinates, family = support.coordinates(), model.log_likelihood
-    estimated = isinstance(family, likelihoods.Normal) and family.scale is None
+    coordinates = support.coordinates()
+    family: Any = model.log_likelihood
+    informed = isinstance(family, likelihoods.Likelihood) and family.knows_its_information
+    least_squares = informed and family.is_least_squares and inherits(model, Model, ["total_log_likelihood"])
     return Posterior(
         log_likelihood=trace(model.total_log_likelihood),
         log_prior=trace(support.smooth_log_prior(model)),
         limits=trace(support.limits) if coordinates.bounded or coordinates.kinked else None,
-        fisher=trace(family.fisher) if isinstance(family, likelihoods.Likelihood) else None,
-        misfit=trace(family.misfit) if isinstance(family, likelihoods.Normal) and estimated else None,
+        allowed=trace(support.holds_fixed) if any(map(support.is_constrained, support.fixed)) else None,
+        maps=trace(support.own_maps) if support.has_own_maps else None,
+        fisher=trace(family.fisher) if informed else None,
+        misfit=trace(family.misfit) if least_squares and family.scale is None else None,
         update=trace(_like_params(update)) if update else None,
         coordinates=coordinates,
         jacobian=support.jacobian and coordinates.bounded,
-        least_squares=isinstance(family, likelihoods.Normal),
+        least_squares=least_squares,
     )
 
 

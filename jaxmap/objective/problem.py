@@ -31,7 +31,7 @@ class Problem:
         zeros = jnp.zeros(self.coordinates.size, start.dtype)
         self.limits = Limits(zeros - jnp.inf, zeros + jnp.inf, zeros, zeros)
         if posterior.limits:
-            self.limits = posterior.limits(self.coordinates.layout.unflatten(start), data)
+            self.limits = posterior.limits(self.coordinates.layout.unflatten(start), data)[posterior.jacobian]
         if not self.coordinates.capped:  # known at compile time, so that XLA drops the work
             self.limits = self.limits._replace(upper=zeros + jnp.inf)
         self.lower = self.limits.lower + self.margin(self.limits.lower)
@@ -45,6 +45,8 @@ class Problem:
     def first_point(self) -> Array:
         """The start in box coordinates, or NaN if it lies outside the constraints."""
         z = self.coordinates.to_box(self.start)
+        if self.posterior.allowed:
+            z = jnp.where(self.posterior.allowed(self.coordinates.layout.unflatten(self.start), self.data), z, jnp.nan)
         if not self.has_edges:
             return z
         inside = (z >= self.limits.lower) & (z <= self.limits.upper) & (self.limits.lower < self.limits.upper)

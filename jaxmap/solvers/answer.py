@@ -10,6 +10,7 @@ from jaxmap.objective.coordinates import flatten
 from jaxmap.objective.problem import Local, Problem
 from jaxmap.solvers.active_set import on_edge
 from jaxmap.solvers.curvature import quadratic_model
+from jaxmap.solvers.jumps import misses_a_jump
 from jaxmap.solvers.linalg import gram
 from jaxmap.status import Status
 
@@ -49,6 +50,8 @@ class Answer(NamedTuple):
     degrees_of_freedom: Any
     lowered: Any = None  # whether a step of EM went downhill
     modes_found: Any = None  # with several starts
+    # W with W W' the covariance, which is too ill-conditioned to compute with. It is 0 for the other problems.
+    covariance_root: Any = None
 
 
 def make_answer(problem: Problem, ending: Ending, *, errors: bool, by_qr: bool) -> Answer:
@@ -61,6 +64,9 @@ def make_answer(problem: Problem, ending: Ending, *, errors: bool, by_qr: bool) 
     for name in problem.posterior.hide_nan:
         bad |= jnp.isnan(problem.data[name]).any()
     status = jnp.where(bad, jnp.int8(Status.NON_FINITE), status)
+    if problem.posterior.may_hide_a_jump:
+        missed = (status == Status.CONVERGED) & misses_a_jump(problem, z, whitener)
+        status = jnp.where(missed, jnp.int8(Status.STALLED), status)
     folded = coordinates.folded(ending.previous, z) & (status == Status.CONVERGED)
     edge = on_edge(problem, z) | folded
 
@@ -83,17 +89,18 @@ def make_answer(problem: Problem, ending: Ending, *, errors: bool, by_qr: bool) 
     exact = jnp.where(z <= problem.lower, limits.lower, jnp.where(z >= problem.upper, limits.upper, z))
     exact = jnp.where(folded, 0, exact) if problem.has_edges else z
     at_bound = coordinates.at_bound(edge) & (status != Status.NON_FINITE)
-    std_errors, covariance = jnp.full(at_bound.shape, jnp.nan, z.dtype), None
+    std_errors, covariance, root = jnp.full(at_bound.shape, jnp.nan, z.dtype), None, None
     if whitener is not None:
         whitener = whitener if coordinates.is_identity else jax.jacfwd(to_flat)(exact) @ whitener
         known = (status == Status.CONVERGED) & ~at_bound
         std_errors = jnp.where(known, jnp.sqrt(jnp.sum(whitener**2, -1)), jnp.nan)
         covariance = jnp.where(known[:, None] & known, gram(whitener), jnp.nan) if errors else None
+        root = jnp.where(known[:, None], whitener, 0) if errors and by_qr else None
     found = to_flat(exact), log_likelihood, log_posterior, objective
     params, log_likelihood, log_posterior, objective = (
         jnp.where(status == Status.NON_FINITE, jnp.nan, v) for v in found
     )
     return Answer(
         params, std_errors, covariance, at_bound, log_likelihood, log_posterior, objective, status, ending.steps,
-        noise_scale, freedom, ending.lowered,
+        noise_scale, freedom, ending.lowered, covariance_root=root,
     )  # fmt: skip

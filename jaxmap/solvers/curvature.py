@@ -9,6 +9,9 @@ from jaxmap.objective.problem import Local
 from jaxmap.solvers.active_set import Face, find_face
 from jaxmap.solvers.linalg import diagonal_of, dot, gram, inverse_root, invert_triangle
 
+_ABOVE_ROUNDING = 1e-13  # of a float64 Hessian's diagonal
+_NO_CURVATURE = 1e-150  # stands in for 0, so that a root can be inverted
+
 
 class Matrix(NamedTuple):
     """The curvature H itself. It is cheap, and loses as many digits as H is ill-conditioned."""
@@ -28,7 +31,7 @@ class Matrix(NamedTuple):
 
 
 class Root(NamedTuple):
-    """R with R'R = H, found by QR, which loses half as many digits."""
+    """R with R'R = H, found without forming H, which loses half as many digits."""
 
     root: Array
     diagonal: Array
@@ -62,7 +65,7 @@ def quadratic_model(
     problem, derivatives = local.problem, local.problem.derivatives
     least = 1e-4 if z.dtype == jnp.float32 else 1e-22 if by_qr else 1e-10 if wary else 1e-13
     least = max(least, 1e-7) if problem.posterior.numerical else least
-    if exact and not by_qr:
+    if exact and not (by_qr and problem.posterior.fisher):
         value, gradient, matrix = derivatives.hessian(local.smooth, z)
     else:
         value, gradient = derivatives.gradient(local.smooth, z)
@@ -75,16 +78,28 @@ def quadratic_model(
         matrix = jnp.where(finite, matrix, 0)
         return value, gradient, face, Matrix(matrix, diagonal_of(matrix), sound, least)
 
-    # In the basis that whitens the Fisher information, the curvature is near the identity and safe to form.
-    columns = jnp.where(face.free[:, None], columns, 0)
-    diagonal = jnp.sum(columns**2, -1) + jnp.where(face.free, jnp.maximum(diagonal_of(prior), 0), 0)
-    padding = jnp.where(diagonal > 0, jnp.maximum(diagonal_of(prior), 1e-30 * diagonal), 1e-150)
-    root = _stacked_root(columns.T, face.free, padding)
-    basis = invert_triangle(root).T * face.free[:, None] * face.free
+    # In a basis that roughly whitens it, the curvature is near the identity and safe to form.
+    both_free = face.free[:, None] & face.free
+    if problem.posterior.fisher:
+        columns = jnp.where(face.free[:, None], columns, 0)
+        diagonal = jnp.sum(columns**2, -1) + jnp.where(face.free, jnp.maximum(diagonal_of(prior), 0), 0)
+        padding = jnp.where(diagonal > 0, jnp.maximum(diagonal_of(prior), 1e-30 * diagonal), _NO_CURVATURE)
+        root = _stacked_root(columns.T, face.free, padding)
+    else:
+        diagonal = jnp.where(face.free, jnp.abs(diagonal_of(matrix)), 0)
+        root = damped_root(jnp.where(both_free, matrix, jnp.diag(~face.free)))
+    basis = invert_triangle(root).T * both_free
     if exact:
         whitened = jnp.where(face.free, derivatives.hessian(local.smooth, z, basis)[2], 0) @ basis.T
     else:
-        whitened = gram(basis @ columns) + basis @ jnp.where(face.free[:, None] & face.free, prior, 0) @ basis.T
+        whitened = gram(basis @ columns) + basis @ jnp.where(both_free, prior, 0) @ basis.T
     correction = jnp.linalg.cholesky(whitened + jnp.diag(~face.free)).T
     sound = jnp.isfinite(correction.sum()) & is_regular(basis.T, diagonal, least)
     return value, gradient, face, Root(jnp.where(sound, correction @ root, root), diagonal, sound, least)
+
+
+def damped_root(matrix: Array) -> Array:
+    """The upper Cholesky factor of a matrix that rounding may have left singular or, failing that, of its diagonal."""
+    diagonal = jnp.maximum(jnp.abs(diagonal_of(matrix)), _NO_CURVATURE)
+    root = jnp.linalg.cholesky(matrix + jnp.diag(_ABOVE_ROUNDING * diagonal)).T
+    return jnp.where(jnp.isfinite(root.sum()), root, jnp.diag(jnp.sqrt(diagonal)))

@@ -1,6 +1,7 @@
 """When to give up on a problem, and what its path says about why no mode can be verified.
 
-On the way to an asymptote the gains vanish while the steps keep their length. At a flat point both vanish.
+On the way to an asymptote the gains vanish while the steps keep their length. At a flat point both vanish. Where a
+scale collapses, the posterior narrows until the arithmetic can follow it no further.
 """
 
 from typing import NamedTuple
@@ -17,6 +18,8 @@ from jaxmap.status import Status
 _PATIENCE = 12
 _DRIFTING = 4
 _CRAWLING = 150  # steps with no gain that matters
+_UNRESOLVED = 0.1  # standard deviations by which rounding moves the parameters of a collapsed posterior
+_GENTLE = 1e3  # its slope, in the same units. A start far out on an exponential is as narrow, and much steeper
 
 
 class History(NamedTuple):
@@ -54,11 +57,17 @@ def record(history: History, local: Local, value: Array, proposal: Proposal, acc
     return choose(accepted & measurable, moved, History(first, *history[1:4], history.quiet + ~measurable, mark, crawl))
 
 
-def diagnose(history: History, local: Local, z: Array, proposal: Proposal) -> tuple[Array, Array]:
+def diagnose(history: History, local: Local, z: Array, proposal: Proposal, floor: Array) -> tuple[Array, Array]:
     """Whether to give up, and with which status."""
     escaped = jnp.any(jnp.abs(z) > jnp.finfo(z.dtype).max ** 0.3) & (history.length > 0)
     stationary = proposal.steepness <= DEFAULT_TOLERANCE[z.dtype.name] * jnp.sqrt(local.dispersion)
     status = jnp.where(stationary, Status.NOT_IDENTIFIED, Status.STALLED)
     crawling = jnp.where(jnp.abs(history.mark) < local.dispersion, 3 * _CRAWLING, _CRAWLING)  # its scale is unknown
     give_up = escaped | (history.quiet >= _PATIENCE) | (history.crawl >= crawling)
-    return give_up, jnp.where(escaped | (history.drift >= _DRIFTING), Status.NO_MODE, status)
+    drifting = history.drift >= _DRIFTING
+    deviation = jnp.sqrt(local.dispersion)
+    narrow = (floor > _UNRESOLVED * deviation) | jnp.any(proposal.region.metric > jnp.finfo(z.dtype).max ** 0.3)
+    collapsed = narrow & ~stationary & (proposal.steepness < _GENTLE * deviation)
+    # In a quadratic, either is only a direction that the arithmetic cannot resolve.
+    endless = (drifting | collapsed) & (not local.problem.posterior.has_no_asymptote)
+    return give_up, jnp.where(escaped | endless, Status.NO_MODE, status)

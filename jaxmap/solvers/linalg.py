@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
@@ -22,6 +23,11 @@ def gram(a: Array) -> Array:
 
 def norm(a: Array) -> Array:
     return jnp.sqrt(jnp.sum(a * a))
+
+
+def uneven_weights(like: Array) -> Array:
+    """Between 0.6 and 1, and no two alike, so that no symmetry of a model cancels a move along them."""
+    return jnp.asarray(1 - 0.4 * (np.arange(like.size) * 0.618 % 1), like.dtype)
 
 
 def choose(condition: Array, chosen: Any, other: Any) -> Any:

@@ -32,7 +32,7 @@ class State(NamedTuple):
 
 @dataclass(frozen=True)
 class Newton(Solver):
-    """With `by_qr`, which needs one of `jaxmap.likelihoods`, the Hessian is factorised with the accuracy of QR."""
+    """With `by_qr`, the Hessian is factorised with the accuracy of QR."""
 
     by_qr: bool = False
     wary: bool = field(default=False, repr=False)  # QR comes next, so give up before the matrix costs many digits
@@ -99,7 +99,7 @@ def conclude(state: State, goal: Goal, trial: Trial, found: verdict.Verdict) -> 
     accepted, region = choose(void, (False, state.region), (accepted, region))
     history = diagnosis.record(state.history, local, value, proposal, accepted, trial.floor)
 
-    give_up, failure = diagnosis.diagnose(history, local, z, proposal)
+    give_up, failure = diagnosis.diagnose(history, local, z, proposal, trial.floor)
     unbounded = found.verified & verdict.unbounded_at_edge(local, z, face, trial.diagonal)
     broken = ~jnp.isfinite(value + face.slope.sum())
     endings = {

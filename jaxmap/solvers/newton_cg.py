@@ -117,13 +117,13 @@ class NewtonCG(Newton):
         least = jnp.maximum(4 * standard.floor, state.schedule.reach * jnp.sqrt(local.dispersion))
         length = jnp.where(probing, jnp.maximum(0.25 * decrement, least), 0)
         direction = jnp.where(probing, units * test.x, 0)
-        probe = jnp.clip(point + length / size * direction, face.lower, face.upper)
+        probe = jnp.where(probing, verdict.probe_point(local, face, point + length / size * direction), point)
         new_value, new_gradient, bend = problem.derivatives.along(local.smooth, probe, direction)
 
         surprise = norm(units * (jnp.where(face.free, new_gradient - gradient, 0) - forecast - length / size * bend))
         drift = jnp.where(probing, norm(jnp.where(face.free, units * bend, 0) - target + test.residual), 0)
         responds, contracts = surprise <= 0.25 * length / size, surprise <= 0.1 * steepness
-        steady = (drift <= verdict.STEADY) & verdict.same_face(local, z, face, point, probe, new_gradient)
+        steady = (drift <= verdict.STEADY) & verdict.same_face(local, z, face, metric, point, probe, new_gradient)
         quadratic = full & ~escape & (responds | contracts)
         schedule = verdict.reschedule(state.schedule, local, proposal, length, steady, contracts | responds, quadratic)
         found = verdict.Verdict(probing & responds & steady, quadratic, schedule)

@@ -60,7 +60,8 @@ class Polish(Newton):
         moves = verified | (full & jnp.isfinite(new_value) & (found.quadratic | (new_value < value)))
 
         broken = ~jnp.isfinite(value + face.slope.sum())
-        failure = jnp.where(broken & (state.steps == 0), Status.NON_FINITE, Status.MAX_STEPS)
+        # If only the gradient is not finite, the guarded derivatives of the next attempt may be.
+        failure = jnp.where(~jnp.isfinite(value) & (state.steps == 0), Status.NON_FINITE, Status.MAX_STEPS)
         status, steps = jnp.where(verified, Status.CONVERGED, failure).astype(jnp.int8), state.steps + ~broken
         x = jnp.where(verified | (moves & (state.steps < goal.max_steps)), point, z)
         done = verified | ~moves | (steps >= goal.max_steps)

@@ -8,6 +8,9 @@ that has a share in every whitened coordinate. There,
 - the Hessian times that direction is unchanged (*steadiness*), which also bounds the error in the standard errors;
 - every edge that held a coordinate still does.
 
+A coordinate on a bound is evaluated a margin inside it, and at the probe a few margins inside. So curvature that
+vanishes on the bound itself, as a rate's does when its amplitude is 0, is not steady.
+
 Both measures are relative, so no scale enters. A probe that is too short for rounding or too long for the
 function's shape fails, and the next one is longer or shorter. Far out on an asymptote no length passes.
 """
@@ -21,11 +24,15 @@ from jax import Array
 from jaxmap.objective.problem import Local
 from jaxmap.solvers.active_set import Face, on_edge, slopes
 from jaxmap.solvers.curvature import Curvature
-from jaxmap.solvers.linalg import diagonal_of, dot, norm
+from jaxmap.solvers.linalg import diagonal_of, dot, norm, uneven_weights
 from jaxmap.solvers.trust_region import Proposal
 
 DEFAULT_TOLERANCE = {"float64": 1e-3, "float32": 1e-2}
 STEADY = 0.03
+_PROBE_MARGINS = 3  # inside a bound
+_LEAST_LOAD = 0.25  # the share of an edge's load that must remain. Under 1 / _PROBE_MARGINS, as it is for log x
+_MOST_LOAD = 1.5  # and the multiple to which it may grow
+_LEAST_CURVATURE = 1e-6  # the share of such a load that a coordinate's own curvature must explain
 
 
 class Schedule(NamedTuple):
@@ -78,15 +85,25 @@ class Probe(NamedTuple):
 def plan_probe(local: Local, face: Face, proposal: Proposal, standard: Standard, schedule: Schedule) -> Probe:
     whitener, size = proposal.whitener, face.slope.size
     whitened = dot(whitener.T, face.slope)
-    # Uneven weights defeat symmetric cancellation, and their signs give the direction a share of the step.
-    weights = jnp.asarray(1 - 0.4 * (np.arange(size) * 0.618 % 1), whitened.dtype)
+    # The weights' signs give the direction a share of the step.
+    weights = uneven_weights(whitened)
     weights = jnp.where(diagonal_of(whitener) != 0, jnp.where(whitened < 0, -weights, weights), 0)
     direction = dot(whitener, weights)
     least = jnp.maximum(4 * standard.floor, schedule.reach * jnp.sqrt(local.dispersion))
     length = jnp.maximum(0.25 * proposal.decrement / np.sqrt(size).item(), least)
     probing = is_due(schedule) & proposal.full & (proposal.decrement <= standard.decrement)
-    point = jnp.where(probing, jnp.clip(proposal.point + length * direction, face.lower, face.upper), proposal.point)
+    point = jnp.where(probing, probe_point(local, face, proposal.point + length * direction), proposal.point)
     return Probe(point, jnp.where(probing, length, 0), whitened, weights, direction)
+
+
+def probe_point(local: Local, face: Face, intended: Array) -> Array:
+    """Within the face, and further inside each bound that holds a coordinate."""
+    problem, point = local.problem, jnp.clip(intended, face.lower, face.upper)
+    if not problem.coordinates.bounded:
+        return point
+    lower, upper = problem.limits.lower, problem.limits.upper
+    margin = jnp.where(point <= problem.lower, point - lower, jnp.where(point >= problem.upper, point - upper, 0))
+    return jnp.where(face.pressure > 0, point + (_PROBE_MARGINS - 1) * margin, point)
 
 
 class Verdict(NamedTuple):
@@ -108,12 +125,14 @@ def judge(
     change = gradients[1] - gradients[0]
     if problem.has_edges:
         intended = proposal.point + probe.length * probe.direction
-        change -= curvature.times(jnp.where(probing & on_edge(problem, probe.point), probe.point - intended, 0))
+        displaced = probing & (on_edge(problem, probe.point) | ~face.free)
+        change -= curvature.times(jnp.where(displaced, probe.point - intended, 0))
     surprise = whiten(change) + probe.whitened_slope - probe.length * probe.whitened_direction
     drift = jnp.abs(whiten(bend) - probe.whitened_direction)
 
     responds = jnp.all(jnp.abs(surprise) <= 0.25 * probe.length)
-    steady = jnp.all(drift <= standard.drift) & same_face(local, z, face, proposal.point, probe.point, gradients[1])
+    steady = jnp.all(drift <= standard.drift)
+    steady &= same_face(local, z, face, curvature.diagonal, proposal.point, probe.point, gradients[1])
     contracts = responds | (norm(surprise) <= 0.1 * norm(probe.whitened_slope))
     quadratic = proposal.full & jnp.all(drift <= STEADY) & contracts
 
@@ -121,12 +140,19 @@ def judge(
     return Verdict(probing & responds & steady, quadratic, schedule)
 
 
-def same_face(local: Local, z: Array, face: Face, point: Array, probe: Array, gradient: Array) -> Array:
-    """Whether the step from `z` to `point` reached no new edge, and the old ones still bear their load at the probe."""
+def same_face(
+    local: Local, z: Array, face: Face, diagonal: Array, point: Array, probe: Array, gradient: Array
+) -> Array:
+    """Whether the step from `z` to `point` reached no new edge, and the old ones still bear their load at the probe.
+
+    A load that grows with the margins is no load on the bound itself, and then curvature must hold the coordinate.
+    """
     if not local.problem.has_edges:
         return jnp.array(True)
-    pressure, landed = jnp.minimum(*slopes(local, probe, gradient)), on_edge(local.problem, point) & (point != z)
-    return ~landed.any() & jnp.all((face.pressure == 0) | (pressure >= 0.5 * face.pressure))
+    pressure, landed = jnp.minimum(*slopes(local, z, gradient)), on_edge(local.problem, point) & (point != z)
+    curved = jnp.abs(diagonal * (probe - z)) > _LEAST_CURVATURE * pressure
+    bears = (pressure >= _LEAST_LOAD * face.pressure) & ((pressure <= _MOST_LOAD * face.pressure) | curved)
+    return ~landed.any() & jnp.all((face.pressure == 0) | bears)
 
 
 def reschedule(

@@ -21,7 +21,7 @@ from numpy.testing import assert_allclose
 import jaxmap
 from jaxmap.compiler.padding import ROW_COUNT, RowsMix, trace_padded
 from jaxmap.compiler.runtime import precision
-from jaxmap.compiler.tracing import trace, tuned
+from jaxmap.compiler.tracing import marked, trace
 from jaxmap.engine.kernels import Kernel
 from jaxmap.engine.lanes import map_tiles
 from jaxmap.engine.sizing import Sizes, choose_sizes
@@ -89,7 +89,7 @@ def compare_derivatives(seed):
     examples = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), own)
     if route != "padded":
         traced = trace(case.function, point, examples | case.shared)
-    traced = tuned(traced)
+    traced = marked(traced, plain=False, guarded=seed % 3 == 0)
     elements = sum(a.size for name, a in examples.items() if name in traced.graph.reads)
     sizes = choose_sizes([traced], point.size, elements, count if count > 1 else None, device)
     kernel = Kernel(Expand(bool(seed % 2), sizes), (point, examples), FLOAT64, device)

@@ -1,0 +1,119 @@
+"""An index past the end gives NaN.
+
+JAX would take the last element for the value, and none for the gradient, so the two would describe different
+functions. An explicit `mode=`, such as "clip", is left as it is.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Literal
+
+from jaxmap.compiler.graphs import bind, equations, everywhere, replay
+from jaxmap.compiler.primitives import Equation, form
+
+_MODES = lax.GatherScatterMode
+
+
+def with_checked_indices(closed: Any) -> Any:
+    """A closed jaxpr in which such an element is NaN. One of whole numbers cannot be, so it spoils every output."""
+    if not any(map(_is_unchecked, equations(closed))):
+        return closed
+    filled = everywhere(lambda equation: _is_unchecked(equation) and _holds_nan(equation), _filled)
+
+    def checked(*arguments: Any) -> Any:
+        sound = []
+
+        def apply(equation: Equation, inputs: list[Any]) -> list[Any]:
+            if _is_unchecked(equation) and not _holds_nan(equation):
+                sound.append(_all_inside(equation, inputs))
+            return filled(equation, inputs)
+
+        outputs = replay(closed.jaxpr, closed.consts, arguments, apply)
+        return nan_unless(sound, outputs)
+
+    return jax.make_jaxpr(checked)(*closed.in_avals)
+
+
+def nan_unless(conditions: list[Any], outputs: Any) -> Any:
+    """A pytree with NaN for all its real numbers, unless every condition holds."""
+
+    def spoil(output: Any) -> Any:
+        is_real = jnp.issubdtype(jnp.result_type(output), jnp.floating)
+        return jnp.where(jnp.all(jnp.stack(conditions)), output, jnp.nan) if is_real else output
+
+    return jax.tree.map(spoil, outputs) if conditions else outputs
+
+
+def reporting(report: Callable[[int, int], None]) -> Any:
+    """An `Apply` that calls `report(index, length)` for the first stray index of each operation that has one."""
+
+    def on_host(length: int, highest: int, index: Any) -> None:
+        index = np.asarray(index).ravel()
+        for stray in index[(index < 0) | (index > highest)][:1]:
+            report(int(stray) - length * bool(stray < 0), length)  # JAX has added the length to a negative one
+
+    def apply(equation: Equation, inputs: list[Any]) -> list[Any]:
+        for index, length, highest in _starts(equation, inputs):
+            jax.debug.callback(functools.partial(on_host, length, highest), index)
+        return bind(equation, inputs)
+
+    return everywhere(_may_stray, apply)
+
+
+def may_stray(graph: Any) -> bool:
+    """Whether `reporting` would watch any index of a jaxpr."""
+    return any(map(_may_stray, equations(graph)))
+
+
+def _may_stray(equation: Equation) -> bool:
+    return _is_unchecked(equation) or (form(equation).name == "gather" and equation.params["mode"] != _MODES.CLIP)
+
+
+def _is_unchecked(equation: Equation) -> bool:
+    name = form(equation).name
+    if name == "gather":
+        return equation.params["mode"] == _MODES.PROMISE_IN_BOUNDS
+    return name == "dynamic_slice" and bool(_doubtful_axes(equation))
+
+
+def _doubtful_axes(dynamic_slice: Equation) -> list[int]:
+    """Where it takes one element, at a place that is not plainly inside. A wider window is meant to be shifted."""
+    array, *starts = dynamic_slice.invars
+
+    def is_doubtful(axis: int) -> bool:
+        inside = isinstance(starts[axis], Literal) and 0 <= starts[axis].val < array.aval.shape[axis]
+        return dynamic_slice.params["slice_sizes"][axis] == 1 and not inside
+
+    return list(filter(is_doubtful, range(len(starts))))
+
+
+def _starts(equation: Equation, inputs: list[Any]) -> list[tuple[Any, int, int]]:
+    """For each axis that is indexed: the indices, its length, and the highest index that is allowed."""
+    shape, sizes = equation.invars[0].aval.shape, equation.params["slice_sizes"]
+    if equation.primitive.name == "gather":
+        axes = equation.params["dimension_numbers"].start_index_map
+        indices = {axis: jnp.asarray(inputs[1])[..., place] for place, axis in enumerate(axes)}
+    else:
+        indices = {axis: inputs[1 + axis] for axis in _doubtful_axes(equation)}
+    return [(index, shape[axis], shape[axis] - sizes[axis]) for axis, index in indices.items()]
+
+
+def _all_inside(equation: Equation, inputs: list[Any]) -> Any:
+    inside = [jnp.all((index >= 0) & (index <= highest)) for index, _, highest in _starts(equation, inputs)]
+    return jnp.all(jnp.array(inside, bool))
+
+
+def _holds_nan(equation: Equation) -> bool:
+    return bool(jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.inexact))
+
+
+def _filled(equation: Equation, inputs: list[Any]) -> list[Any]:
+    if equation.primitive.name == "gather":
+        return bind(equation, inputs, mode=_MODES.FILL_OR_DROP, fill_value=np.nan)
+    return [jnp.where(_all_inside(equation, inputs), bind(equation, inputs)[0], jnp.nan)]

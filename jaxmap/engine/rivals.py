@@ -1,0 +1,63 @@
+"""Choosing between two ends of one problem: those of two attempts, or of two starts."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmap.solvers.answer import Answer
+from jaxmap.status import Status
+
+
+def choose_rows(rows: np.ndarray, chosen: Answer, other: Answer) -> Answer:
+    return jax.tree.map(lambda a, b: np.where(rows.reshape(-1, *[1] * (a.ndim - 1)), a, b), *_alike(chosen, other))
+
+
+def with_rows(whole: Answer, rows: np.ndarray, new: Answer) -> Answer:
+    """A copy with these rows replaced, in the wider of the two precisions."""
+
+    def put(array: np.ndarray, values: np.ndarray) -> np.ndarray:
+        array = array.astype(np.result_type(array, values))
+        array[rows] = values
+        return array
+
+    return jax.tree.map(put, *_alike(whole, new))
+
+
+def _alike(*answers: Answer) -> list[Answer]:
+    """If any has roots of its covariances, the others get zeros."""
+    root = next((answer.covariance_root for answer in answers if answer.covariance_root is not None), None)
+
+    def filled(answer: Answer) -> Answer:
+        if root is None or answer.covariance_root is not None:
+            return answer
+        return answer._replace(covariance_root=np.zeros((len(answer.status), *root.shape[1:]), root.dtype))
+
+    return list(map(filled, answers))
+
+
+def is_better_failure(new: Answer, old: Answer) -> np.ndarray:
+    """Of two failures, the later stands unless the earlier got higher, or the later has no diagnosis."""
+    as_high = ~(new.objective > old.objective + _tie(old.objective))
+    return as_high & ((new.status != Status.MAX_STEPS) | (old.status == Status.MAX_STEPS))
+
+
+def _tie(objective: Any) -> np.ndarray:
+    """The difference in the objective below which two ends are equally high."""
+    eps = np.finfo(objective.dtype).eps
+    return 64 * eps * np.abs(np.nan_to_num(objective)) + 0.1 * np.sqrt(eps)
+
+
+def highest_mode(rivals: list[Answer], tolerance: float) -> Answer:
+    """The highest mode, the first on a tie, and the number of distinct modes. Failing any mode, the highest end."""
+    best, found = rivals[0], np.zeros(len(rivals[0].status), np.int32)
+    for index, rival in enumerate(rivals):
+        is_mode = new = rival.status == Status.CONVERGED
+        for earlier in rivals[:index]:
+            apart = np.abs(rival.params - earlier.params) - 16 * np.spacing(np.abs(rival.params))
+            apart = apart > 10 * tolerance * np.nan_to_num(np.fmin(rival.std_errors, earlier.std_errors), nan=0.1)
+            new = new & (apart.any(1) | (earlier.status != Status.CONVERGED))
+        found += new
+        higher = (rival.objective < best.objective - _tie(best.objective)) | (best.status == Status.NON_FINITE)
+        best = choose_rows(np.where(is_mode == (best.status == Status.CONVERGED), higher, is_mode), rival, best)
+    return best._replace(modes_found=found)

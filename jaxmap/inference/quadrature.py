@@ -1,0 +1,51 @@
+"""Gauss-Hermite rules, in blocks of one size, so that a finer rule needs no other program."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+MOST_NODES, MOST_IN_ALL = 200, 10_000  # for each parameter, and over the whole grid
+LARGEST_BLOCK = 64
+
+
+class Block(NamedTuple):
+    """Nodes x, and the logarithms of their weights times exp(|x|^2 / 2)."""
+
+    points: np.ndarray
+    log_weights: np.ndarray
+
+
+def blocks(nodes: int, dimensions: int, size: int) -> list[Block]:
+    """Each takes nodes from all over the grid, so that none lies wholly in the tails. The spare ones weigh nothing."""
+    line, weights = special.roots_hermitenorm(nodes)
+    grid = np.array(list(itertools.product(range(nodes), repeat=dimensions)))
+    log_weights = np.sum(np.log(weights / weights.sum())[grid] + line[grid] ** 2 / 2, 1)
+    count = math.ceil(len(grid) / size)
+    spare = count * size - len(grid)
+    points = np.pad(line[grid], ((0, spare), (0, 0)))
+    log_weights = np.pad(log_weights, (0, spare), constant_values=-np.inf)
+    return [Block(points[first::count], log_weights[first::count]) for first in range(count)]
+
+
+def is_allowed(nodes: int, dimensions: int) -> bool:
+    return 1 <= nodes <= MOST_NODES and nodes**dimensions <= MOST_IN_ALL
+
+
+def finer(nodes: int, dimensions: int) -> int | None:
+    """About twice the nodes or, failing that, as many as are allowed, if that is enough to show this rule's error."""
+    return next((n for n in range(2 * nodes + 1, 3 * nodes // 2 + 1, -1) if is_allowed(n, dimensions)), None)
+
+
+def pooled(parts: list[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The logarithm of a sum with its gradient and Hessian, from those of its parts. All lead with the problems."""
+    if len(parts) == 1:
+        return parts[0]
+    values, gradients, hessians = map(np.stack, zip(*parts, strict=True))
+    value = special.logsumexp(values, 0)
+    shares = np.exp(values - value)
+    gradient = np.einsum("pb,pbi->bi", shares, gradients)
+    apart = gradients - gradient
+    return value, gradient, np.einsum("pb,pbij->bij", shares, hessians + apart[..., None] * apart[..., None, :])

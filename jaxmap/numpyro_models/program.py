@@ -1,0 +1,113 @@
+"""Running a NumPyro model function: its sites, its start and its log densities."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmap.numpyro_models.sites import Site, outside_support
+
+Sites = dict[str, Site]
+DRAWS = 256  # from a prior, which stand for it when starts are spread
+_in_use = threading.RLock()
+
+
+@contextmanager
+def _numpyro() -> Iterator[None]:
+    """NumPyro's stack of handlers and its validation flag are global. Validation would hide the edge of a support."""
+    import numpyro
+
+    with _in_use, numpyro.validation_enabled(False), numpyro.handlers.block():
+        yield
+
+
+@dataclass(frozen=True)
+class Program:
+    function: Callable[..., Any]
+    entries: tuple[str, ...]
+    constants: dict[str, Any]
+
+    def sites(self, params: Mapping[str, Any] | None, data: Mapping[str, Any]) -> Sites:
+        """The model's sites, with the latent ones at `params` or else at the prior's median."""
+        import numpyro
+        from numpyro.handlers import seed, substitute
+
+        if params is None:
+            model = substitute(seed(self.function, 0), substitute_fn=_median)
+        else:
+            model = substitute(self.function, dict(params))
+        with _numpyro():
+            return numpyro.handlers.trace(model).get_trace(**{n: data[n] for n in self.entries}, **self.constants)
+
+    def start(self, data: Mapping[str, Any]) -> dict[str, Array]:
+        sites = self.sites(None, data)
+        for name, site in sites.items():
+            if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
+                raise ValueError(f"The plate {name!r} subsamples, so the posterior is random. Drop subsample_size.")
+        return {
+            name: jnp.asarray(site["value"], float)
+            for name, site in sites.items()
+            if site["type"] == "param" or (site["type"] == "sample" and not site["is_observed"])
+        }
+
+    @_numpyro()
+    def draws(self, name: str, params: Any, data: Mapping[str, Any]) -> Array:
+        """From a site's prior given the other parameters, along the last axis."""
+        return jnp.moveaxis(self.sites(params, data)[name]["fn"].sample(jax.random.key(0), (DRAWS,)), 0, -1)
+
+    @_numpyro()
+    def log_density(self, names: list[str] | None, params: Any, data: Mapping[str, Any]) -> Array:
+        """Of these sites, or of the observed ones."""
+        total = jnp.zeros(())
+        for name, site in self.sites(params, data).items():
+            if site["type"] == "sample" and (site["is_observed"] if names is None else name in names):
+                terms = site["fn"].log_prob(site["value"])
+                if site["is_observed"]:
+                    _require_matching_shapes(name, site)
+                    terms = terms + outside_support(site)
+                total += jnp.sum(terms if site["scale"] is None else site["scale"] * terms)
+        # A problem that gives another value of a constant must not be fitted with this one.
+        for name, value in self.constants.items():
+            if name in data and isinstance(value, int | np.integer):
+                total += jnp.where(jnp.all(data[name] == value), 0.0, jnp.nan)
+        return total
+
+
+def _require_matching_shapes(name: str, site: Site) -> None:
+    """A column against a row would broadcast to a table of every pair."""
+    observed, expected = jnp.shape(site["value"]), site["fn"].shape()
+    if np.prod(np.broadcast_shapes(observed, expected)) > max(np.prod(observed), np.prod(expected)):
+        raise ValueError(f"The site {name!r} observes shape {observed}, but its distribution has {expected}.")
+
+
+def _median(site: Site) -> Any:
+    from numpyro.infer import init_to_median
+
+    if site["type"] == "sample" and not site["is_observed"] and site["fn"].support.is_discrete:
+        raise ValueError(f"The latent site {site['name']!r} is discrete, so it has no mode to climb to. Sum it out.")
+    return init_to_median(site, num_samples=51)
+
+
+def with_constants(program: Program, arrays: dict[str, Any], whole: dict[str, Any]) -> Program:
+    """Hold those whole numbers constant without which the model cannot be traced."""
+
+    def holding(names: Mapping[str, Any]) -> Program:
+        return Program(
+            program.function, tuple(n for n in program.entries if n not in names), program.constants | {**names}
+        )
+
+    held = dict(whole)
+    for name in whole:
+        others = {key: value for key, value in held.items() if key != name}
+        try:
+            jax.eval_shape(holding(others).start, arrays)
+        except Exception:
+            continue
+        held = others
+    return holding(held)
