@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxmap.constraints import Constraint
+from jaxmap.data.stored import with_nan
 from jaxmap.names import by_leaf, named_leaves
 from jaxmap.priors import Prior
 
@@ -70,6 +72,8 @@ class Model:
 
     def negative_log_posterior(self, params: Any, data: Any) -> Array:
         """What a fit minimises, as a pure function that can be jitted and differentiated."""
+        if isinstance(data, dict) and any(map(np.ma.isMaskedArray, data.values())):
+            data = {name: with_nan(a) if np.ma.isMaskedArray(a) else a for name, a in data.items()}
         return -self.total_log_likelihood(params, data) - self.total_log_prior(params, data)
 
 

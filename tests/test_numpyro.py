@@ -146,6 +146,19 @@ def test_a_parameter_that_ends_an_observed_support(validating):
 
 
 @pytest.mark.slow
+def test_a_shifted_distribution_keeps_its_support_and_a_vague_prior_starts_at_its_centre():
+    def delay(y):
+        shift = dist.transforms.AffineTransform(numpyro.sample("first", dist.Normal(0, 1000)), 1.0)
+        numpyro.sample("y", dist.TransformedDistribution(dist.Exponential(), shift), obs=y)
+
+    data = {"y": np.array([2.0, 3, 5])}
+    model = jaxmap.from_numpyro(delay, data)
+    result = jaxmap.fit(model, data)
+    assert abs(model.init["first"]) <= 0.5
+    assert result.params["first"] == pytest.approx(2)
+
+
+@pytest.mark.slow
 def test_starts_are_spread_over_the_prior():
     def model(y):
         numpyro.factor("well", 30 * jnp.exp(-((numpyro.sample("x", dist.Normal(0, 100)) - y) ** 2) / 50))

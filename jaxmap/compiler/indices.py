@@ -1,10 +1,11 @@
 """An index past the end gives NaN.
 
 JAX would take the last element for the value, and none for the gradient, so the two would describe different
-functions. An explicit `mode=`, such as "clip", is left as it is.
+functions. An explicit `mode=`, such as "clip", is left as it is wherever the jaxpr still shows it.
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
+from jaxmap.compiler.analysis import Analysis
 from jaxmap.compiler.graphs import bind, equations, everywhere, replay
 from jaxmap.compiler.primitives import Equation, form
 
@@ -21,16 +23,20 @@ _MODES = lax.GatherScatterMode
 
 
 def with_checked_indices(closed: Any) -> Any:
-    """A closed jaxpr in which such an element is NaN. One of whole numbers cannot be, so it spoils every output."""
+    """A closed jaxpr in which such an element is NaN.
+
+    One of whole numbers cannot be, and one that is only compared would not show it, so those spoil every output.
+    """
     if not any(map(_is_unchecked, equations(closed))):
         return closed
     filled = everywhere(lambda equation: _is_unchecked(equation) and _holds_nan(equation), _filled)
+    only_compared = _only_compared(closed.jaxpr)
 
     def checked(*arguments: Any) -> Any:
         sound = []
 
         def apply(equation: Equation, inputs: list[Any]) -> list[Any]:
-            if _is_unchecked(equation) and not _holds_nan(equation):
+            if _is_unchecked(equation) and (not _holds_nan(equation) or id(equation) in only_compared):
                 sound.append(_all_inside(equation, inputs))
             return filled(equation, inputs)
 
@@ -38,6 +44,20 @@ def with_checked_indices(closed: Any) -> Any:
         return nan_unless(sound, outputs)
 
     return jax.make_jaxpr(checked)(*closed.in_avals)
+
+
+def _only_compared(jaxpr: Any) -> frozenset[int]:
+    """The identities of the equations whose elements reach a comparison or a rounding, and no output."""
+    none, compared = frozenset[int](), set[int]()
+
+    def sources(equation: Equation, given: list[frozenset[int]]) -> frozenset[int]:
+        if equation.outvars and not _holds_nan(equation):
+            compared.update(*given)
+            return none
+        return none.union(*given, [id(equation)] * _is_unchecked(equation))
+
+    shown = Analysis(none, operator.or_, sources).run(jaxpr, [none] * len(jaxpr.invars))
+    return frozenset(compared).difference(*shown)
 
 
 def nan_unless(conditions: list[Any], outputs: Any) -> Any:
@@ -78,8 +98,20 @@ def _may_stray(equation: Equation) -> bool:
 def _is_unchecked(equation: Equation) -> bool:
     name = form(equation).name
     if name == "gather":
-        return equation.params["mode"] == _MODES.PROMISE_IN_BOUNDS
+        return equation.params["mode"] == _MODES.PROMISE_IN_BOUNDS or _is_a_mapped_element(equation)
     return name == "dynamic_slice" and bool(_doubtful_axes(equation))
+
+
+def _is_a_mapped_element(gather: Equation) -> bool:
+    """What `vmap` makes of x[i]. It clips, but keeps the indexed axes, which no explicit `mode="clip"` does."""
+    numbers, sizes, shape = (
+        gather.params["dimension_numbers"],
+        gather.params["slice_sizes"],
+        gather.invars[0].aval.shape,
+    )
+    has_no_window = all(sizes[axis] in (1, shape[axis]) for axis in numbers.start_index_map)
+    takes_one = any(sizes[axis] == 1 for axis in numbers.start_index_map)
+    return gather.params["mode"] == _MODES.CLIP and not numbers.collapsed_slice_dims and has_no_window and takes_one
 
 
 def _doubtful_axes(dynamic_slice: Equation) -> list[int]:
@@ -110,7 +142,7 @@ def _all_inside(equation: Equation, inputs: list[Any]) -> Any:
 
 
 def _holds_nan(equation: Equation) -> bool:
-    return bool(jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.inexact))
+    return any(jnp.issubdtype(getattr(var.aval, "dtype", bool), jnp.inexact) for var in equation.outvars)
 
 
 def _filled(equation: Equation, inputs: list[Any]) -> list[Any]:

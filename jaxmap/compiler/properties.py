@@ -42,19 +42,25 @@ def _degree(equation: Equation, given: list[int]) -> int:
 
 @functools.lru_cache(maxsize=64)
 def may_be_a_staircase(graph: Graph) -> bool:
-    """Whether something that moves with the parameters is compared or rounded, and has no smooth use beside that."""
+    """Whether something that moves with the parameters is compared or rounded, other than to guard its smooth use.
+
+    A guard, as in where(x > 0, log(x), 0), compares with a number that is written in the function.
+    """
     log: Log = []
     analysis = replace(DEPENDENCE, enters=lambda call: not has_jax_rule(call))
     analysis.run(graph.jaxpr, [True] * graph.parameters + [False] * len(graph.reads), log)
-    jumping, smooth = set[Any](), set[Any]()
+    jumping, smooth, nan_flags = set[Any](), set[Any](), set[Any]()
     for equation, flags in log:
         moving = variables([atom for atom, flag in zip(equation.invars, flags, strict=True) if flag])
-        (jumping if _jumps(equation) else smooth).update(var for var in moving if _holds([var], jnp.floating))
+        if _tests_for_nan(equation):
+            nan_flags.update(equation.outvars)
+        elif nan_flags.isdisjoint(variables(equation.invars)):  # to pass a NaN on, as heaviside does, is no use
+            jumps = listed(equation).jumps or _makes_whole(equation)
+            meets_data = len(moving) == 1 and len(variables(equation.invars)) == 2
+            if listed(equation).compares and meets_data and _holds(moving, jnp.floating):
+                return True
+            (jumping if jumps else smooth).update(var for var in moving if _holds([var], jnp.floating))
     return bool(jumping - smooth)
-
-
-def _jumps(equation: Equation) -> bool:
-    return listed(equation).jumps or (_makes_whole(equation) and not _tests_for_nan(equation))
 
 
 def moves(graph: Graph) -> bool:

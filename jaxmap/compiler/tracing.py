@@ -27,7 +27,7 @@ from jaxmap.compiler.graphs import (
 )
 from jaxmap.compiler.indices import with_checked_indices
 from jaxmap.compiler.keys import graph_key
-from jaxmap.compiler.primitives import form
+from jaxmap.compiler.primitives import Equation, form
 from jaxmap.compiler.simplify import dropping_constants, is_logaddexp, with_cheaper_rules
 from jaxmap.compiler.singularities import guarded
 from jaxmap.compiler.snapshots import Snapshot
@@ -44,6 +44,7 @@ class Graph:
     x64: bool
     plain: bool = True  # whether it is replayed just as it was traced, but for any guards
     guarded: bool = False  # whether its derivatives are kept finite, as `singularities` describes
+    rounded_once: bool = False  # whether every use of a sum sees the same digits, as `_rounding_once` describes
 
     @property
     def parameters(self) -> int:
@@ -76,7 +77,23 @@ class Traced:
         apply: Apply = bind
         if not graph.plain:
             apply = dropping_constants(jaxpr, graph.parameters) if up_to_a_constant else with_cheaper_rules
+        apply = _rounding_once(apply) if graph.rounded_once else apply
         return graph.outputs.unflatten(replay(jaxpr, [*self.constants, *extra], arguments, apply))
+
+
+def _rounding_once(apply: Apply) -> Apply:
+    """XLA may compute a + b t again for each of its uses, with a fused multiply-add in only some of them.
+
+    Where the terms cancel, the elements of a gradient then come from different residuals. An ill-conditioned Hessian
+    magnifies that into a step of many standard deviations. A barrier makes XLA keep the one result.
+    """
+
+    def with_barrier(equation: Equation, inputs: list[Any]) -> list[Any]:
+        outputs = apply(equation, inputs)
+        is_sum = form(equation).name in ("add", "sub", "dot_general", "reduce_sum")
+        return jax.lax.optimization_barrier(outputs) if is_sum and isinstance(outputs[0], jax.core.Tracer) else outputs
+
+    return with_barrier
 
 
 def is_traced(value: Any) -> bool:
@@ -84,7 +101,7 @@ def is_traced(value: Any) -> bool:
 
 
 def marked(functions: Any, **marks: Any) -> Any:
-    """A pytree of traced functions, to be replayed as `plain` and `guarded` say."""
+    """A pytree of traced functions, to be replayed as these fields of their graphs say."""
 
     def one(function: Traced) -> Traced:
         return Traced(function.constants, replace(function.graph, **marks))

@@ -27,8 +27,8 @@ class Fingerprints:
     def require_unchanged(self, names: Collection[str]) -> None:
         for name in self._changed(names):
             raise ValueError(
-                f"The entry {name!r} has been overwritten since the fit, so it no longer goes with this result. "
-                "Fit a copy of an array that you will change."
+                f"The entry {name!r}, or its mask, has been overwritten since the fit, so it no longer goes with this "
+                "result. Fit a copy of an array that you will change."
             )
 
     def _changed(self, names: Collection[str]) -> Iterator[str]:

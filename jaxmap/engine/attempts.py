@@ -105,7 +105,9 @@ def plan_attempts(solver: Solver | None, posterior: Posterior, options: Options)
         scoring = GaussNewton(by_qr=True) if structured else None
         steps = _BRIEF if structured else 0
         precise = Attempt(scoring, Newton(by_qr=True), steps, newton_steps=_BRIEF, rare=True, diagnoses=False)
-        attempts.append(precise._replace(resumes=not structured))
+        # Unless a linear model is ill-conditioned it is solved by now, and more of the same steps would only crawl.
+        is_linear = posterior.has_no_asymptote and len(attempts) > 2
+        attempts.insert(len(attempts) - is_linear, precise._replace(resumes=not structured))
     if options.dtype == np.float32:
         # float32 cannot tell an ill-conditioned mode from none, so its failures are settled in float64.
         first, *others = attempts

@@ -106,8 +106,12 @@ class _Inquiry:
             return [jnp.asarray(function(layout.unflatten(point), data), float) for function in functions]
 
         point = jax.ShapeDtypeStruct(start.shape, FLOAT64)
-        evaluator = Evaluator(stages, point, lone_batch(self.data).whole().form())
-        terms, means = (rows[0] for rows in evaluator(start[None], {}, 1, device))
+
+        def evaluate(data: dict[str, Any]) -> list[np.ndarray]:
+            evaluator = Evaluator(stages, point, lone_batch(data).whole().form())
+            return [rows[0] for rows in evaluator(start[None], {}, 1, device)]
+
+        terms, means = evaluate(self.data)
         if np.isfinite(terms).all():
             return
         for kind, values in ("log likelihood", terms), ("prediction", means):
@@ -118,4 +122,8 @@ class _Inquiry:
                 given = " and ".join(f"{self._element(name, place)} is {self.data[name][place]:g}" for name in observed)
                 yield f"at the start, the {kind} is {values[place]:g} where {given or f'its index is {place[0]}'}"
         for name, values in self.data.items():
-            yield from self._where(name, ~np.isfinite(values))
+            finite = np.isfinite(values)
+            if not finite.all():  # infinity may be in order, as the end of an interval
+                ordinary = np.where(finite, values, values[finite].max() if finite.any() else 1)
+                if np.isfinite(evaluate(self.data | {name: ordinary})[0]).all():
+                    yield from self._where(name, ~finite)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmap.compiler.tracing import Traced
+from jaxmap.compiler.tracing import Traced, marked
 from jaxmap.engine.lanes import map_tiles, one_by_one, run_lanes
 from jaxmap.engine.sizing import Sizes
 from jaxmap.objective.posterior import Posterior
@@ -57,7 +57,8 @@ class Fit:
 
     def problem(self, common: Common, given: Inputs, *, exact: bool = False) -> Problem:
         exact = exact or not isinstance(self.finish, Polish)  # a diagnosis goes by the size of the value
-        return Problem(common.posterior, common.shared | given.data, given.start, exact=exact)
+        posterior = marked(common.posterior, rounded_once=True) if self.finish.by_qr else common.posterior
+        return Problem(posterior, common.shared | given.data, given.start, exact=exact)
 
     def answers(self, common: Common, inputs: Inputs, endings: Ending, count: Array) -> Answer:
         def answer(row: tuple[Inputs, Ending]) -> Answer:

@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array
 
 from jaxmap.compiler.routes import TuningFault
+from jaxmap.compiler.tracing import marked
 from jaxmap.engine.evaluation import FLOAT64
 from jaxmap.engine.fitter import Chunk, Fitter
 from jaxmap.engine.job import Job
@@ -103,6 +104,7 @@ class Evidence:
         self, common: tuple[Posterior, dict[str, Any], Array, Block | None], inputs: tuple[Any, Array], count: Array
     ) -> Any:
         posterior, shared, values, block = common
+        posterior = marked(posterior, rounded_once=True) if self.careful else posterior
 
         def one(data: dict[str, Any], params: Array) -> Any:
             def problem_at(values: Array) -> Problem:

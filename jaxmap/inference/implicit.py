@@ -39,6 +39,7 @@ from jaxmap.solvers.polish import Polish
 from jaxmap.status import Status
 
 _HONOURED = ("solver", "tolerance", "max_steps", "init", "seed", "fixed", "jacobian")
+_CONSTANT = "#constant "  # with its place, a name that no entry has
 _MOST_SHIFT = 0.04  # posterior standard deviations, as the verdict allows for rounding in float32
 
 
@@ -71,6 +72,7 @@ def mode(model: Model, data: Any, *, return_status: bool = False, **options: Any
         settings = attempts, parsed.tolerance, parsed.max_steps, parsed.seed, plain_is_asked_for()
         entries = {name: _in_type(given[name], feed.examples[name].dtype) for name in posterior.reads}
         lost = {name: error for name in entries if (error := _rounding(given[name], entries[name])) is not None}
+        lost |= _rounding_of_constants(posterior)
         params, status = _mode(posterior.guarded(), entries, start, lost, settings)
     return (params, status) if return_status else params
 
@@ -110,6 +112,18 @@ def _rounding(given: Any, entry: Array) -> Array | None:
     return _in_type(error, np.float32) if error.any() else None
 
 
+def _rounding_of_constants(posterior: Posterior) -> dict[str, Array]:
+    """What the arrays that the likelihood closes over may have lost. The trace has them only as they were rounded."""
+    lost = {}
+    for place, array in enumerate(posterior.log_likelihood.constants):
+        if isinstance(array, np.ndarray) and array.dtype == np.float32:
+            steps = np.nan_to_num(np.spacing(np.asarray(array)))
+            if np.any(np.abs(steps) > 1) or np.any(array != np.round(array)):
+                shares = np.random.default_rng(0).uniform(-0.5, 0.5, array.shape)
+                lost[f"{_CONSTANT}{place}"] = jnp.asarray(shares * steps, np.float32)
+    return lost
+
+
 def _start(model: Model, data: dict[str, Any], form: Form, options: Options) -> tuple[Layout, dict[str, Any], Array]:
     def evaluated(init: Any) -> Any:
         if not callable(init):
@@ -143,10 +157,15 @@ def _mode(
 def _is_moved_by(lost: dict[str, Array], problem: Problem, z: Array, whitener: Array | None) -> Array:
     """Whether the mode depends on digits that the data have lost. Whole units may decide a comparison too."""
 
-    def gradient(entries: dict[str, Array]) -> Array:
-        return jax.grad(Problem(problem.posterior, problem.data | entries, problem.start).value)(z)
+    function = problem.posterior.log_likelihood
+    constants = {f"{_CONSTANT}{place}": array for place, array in enumerate(function.constants)}
 
-    rounded = {name: problem.data[name] for name in lost}
+    def gradient(entries: dict[str, Array]) -> Array:
+        changed = replace(function, constants=[entries.get(name, array) for name, array in constants.items()])
+        posterior = replace(problem.posterior, log_likelihood=changed)
+        return jax.grad(Problem(posterior, problem.data | entries, problem.start).value)(z)
+
+    rounded = {name: (problem.data | constants)[name] for name in lost}
     whole = {name: jnp.where(jnp.abs(error) >= 1, jnp.sign(error), 0) for name, error in lost.items()}
     stepped = {
         name: jnp.where(whole[name] == 0, a, jnp.nextafter(a, whole[name] * np.inf)) for name, a in rounded.items()

@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmap.numpyro_models.sites import Site, outside_support
+from jaxmap.numpyro_models.sites import Site, base_of, outside_support
 
 Sites = dict[str, Site]
 DRAWS = 256  # from a prior, which stand for it when starts are spread
+_SYMMETRIC = "Cauchy", "Laplace", "Logistic", "MultivariateNormal", "Normal", "StudentT"
+_MOST_OFFSET = 0.5  # of a start from the centre of such a prior
 _in_use = threading.RLock()
 
 
@@ -91,7 +93,11 @@ def _median(site: Site) -> Any:
 
     if site["type"] == "sample" and not site["is_observed"] and site["fn"].support.is_discrete:
         raise ValueError(f"The latent site {site['name']!r} is discrete, so it has no mode to climb to. Sum it out.")
-    return init_to_median(site, num_samples=51)
+    drawn = init_to_median(site, num_samples=51)
+    if drawn is None or site["is_observed"] or type(base := base_of(site["fn"])).__name__ not in _SYMMETRIC:
+        return drawn
+    # The error of the draws tells apart parameters that are alike, but under a vague prior it is far too much.
+    return jnp.clip(drawn, base.loc - _MOST_OFFSET, base.loc + _MOST_OFFSET)
 
 
 def with_constants(program: Program, arrays: dict[str, Any], whole: dict[str, Any]) -> Program:

@@ -1,5 +1,6 @@
 """What one site of a NumPyro trace says of its distribution, its support and its mask."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -57,7 +58,14 @@ def extreme_of(side: str, site: Site) -> Array:
 
 def outside_support(site: Site) -> Any:
     """-inf for each observation past an end of its support, which `log_prob` tests only while it validates."""
-    support, value = support_of(site), site["value"]
+    from numpyro.distributions import TransformedDistribution
+
+    distribution, value = base_of(site["fn"], masks=True), site["value"]
+    if type(distribution) is TransformedDistribution:  # whose own support is that of its last transform alone
+        before = functools.reduce(lambda x, transform: transform.inv(x), reversed(distribution.transforms), value)
+        if jnp.shape(before)[-1:] == jnp.shape(value)[-1:] or not distribution.event_dim:
+            distribution, value = distribution.base_dist, before
+    support = support_of(site | {"fn": distribution})
     low, high = (None if is_circular(support) else getattr(support, side, None) for side in SIDES)
     if low is None and high is None:
         return 0.0

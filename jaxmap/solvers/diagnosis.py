@@ -19,6 +19,7 @@ _PATIENCE = 12
 _DRIFTING = 4
 _CRAWLING = 150  # steps with no gain that matters
 _UNRESOLVED = 0.1  # standard deviations by which rounding moves the parameters of a collapsed posterior
+_COLLAPSE_GAIN = 50  # in the log posterior. Each effect gains over 100 as its scale falls so far
 _GENTLE = 1e3  # its slope, in the same units. A start far out on an exponential is as narrow, and much steeper
 
 
@@ -66,8 +67,11 @@ def diagnose(history: History, local: Local, z: Array, proposal: Proposal, floor
     give_up = escaped | (history.quiet >= _PATIENCE) | (history.crawl >= crawling)
     drifting = history.drift >= _DRIFTING
     deviation = jnp.sqrt(local.dispersion)
-    narrow = (floor > _UNRESOLVED * deviation) | jnp.any(proposal.region.metric > jnp.finfo(z.dtype).max ** 0.3)
-    collapsed = narrow & ~stationary & (proposal.steepness < _GENTLE * deviation)
+    unresolved = (floor > _UNRESOLVED * deviation) & ~stationary
+    # Beside a bound at 0 rounding sets no limit, and the slope of a scale on that bound does not count.
+    gained = history.first_value - history.mark > _COLLAPSE_GAIN * local.dispersion
+    needle = jnp.any(proposal.region.metric > jnp.finfo(z.dtype).max ** 0.3) & (~stationary | gained)
+    collapsed = (unresolved | needle) & (proposal.steepness < _GENTLE * deviation)
     # In a quadratic, either is only a direction that the arithmetic cannot resolve.
     endless = (drifting | collapsed) & (not local.problem.posterior.has_no_asymptote)
     return give_up, jnp.where(escaped | endless, Status.NO_MODE, status)

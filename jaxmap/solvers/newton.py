@@ -56,8 +56,10 @@ class Newton(Solver):
         proposal = propose(z, face, curvature, state.region, bold, problem.has_edges)
 
         probe = verdict.plan_probe(local, face, proposal, standard, state.schedule)
+        probe = verdict.with_pinned(probe, face, diagonal) if problem.has_edges else probe
         smooth = local._replace(problem=beyond).smooth
-        new_value, new_gradient, bend = problem.derivatives.along(smooth, probe.point, probe.direction)
+        direction = probe.direction if probe.pinned is None else probe.direction + probe.pinned
+        new_value, new_gradient, bend = problem.derivatives.along(smooth, probe.point, direction)
         values, gradients = (value, new_value), (gradient, new_gradient)
         found = verdict.judge(local, z, face, curvature, proposal, standard, state.schedule, probe, gradients, bend)
         trial = Trial(local, face, curvature.diagonal, proposal, standard.floor, values, gradients, probe.point)

@@ -80,6 +80,7 @@ class Probe(NamedTuple):
     whitened_slope: Array
     whitened_direction: Array
     direction: Array
+    pinned: Array | None = None  # added to that direction, but not to the point
 
 
 def plan_probe(local: Local, face: Face, proposal: Proposal, standard: Standard, schedule: Schedule) -> Probe:
@@ -94,6 +95,12 @@ def plan_probe(local: Local, face: Face, proposal: Proposal, standard: Standard,
     probing = is_due(schedule) & proposal.full & (proposal.decrement <= standard.decrement)
     point = jnp.where(probing, probe_point(local, face, proposal.point + length * direction), proposal.point)
     return Probe(point, jnp.where(probing, length, 0), whitened, weights, direction)
+
+
+def with_pinned(probe: Probe, face: Face, diagonal: Array) -> Probe:
+    """An edge that bears no load may still stop a coordinate's step. That one's curvature must be steady too."""
+    is_pinned = face.free & (probe.whitened_direction == 0) & (diagonal != 0) & (probe.length > 0)
+    return probe._replace(pinned=jnp.where(is_pinned, 1 / jnp.sqrt(jnp.abs(diagonal)), 0))
 
 
 def probe_point(local: Local, face: Face, intended: Array) -> Array:
@@ -128,7 +135,12 @@ def judge(
         displaced = probing & (on_edge(problem, probe.point) | ~face.free)
         change -= curvature.times(jnp.where(displaced, probe.point - intended, 0))
     surprise = whiten(change) + probe.whitened_slope - probe.length * probe.whitened_direction
-    drift = jnp.abs(whiten(bend) - probe.whitened_direction)
+    if probe.pinned is None:
+        drift = jnp.abs(whiten(bend) - probe.whitened_direction)
+    else:
+        bend -= curvature.times(probe.pinned)
+        of_pinned = jnp.where(probe.pinned != 0, probe.pinned * (bend - curvature.times(probe.direction)), 0)
+        drift = jnp.abs(whiten(bend) - probe.whitened_direction) + jnp.abs(of_pinned)
 
     responds = jnp.all(jnp.abs(surprise) <= 0.25 * probe.length)
     steady = jnp.all(drift <= standard.drift)

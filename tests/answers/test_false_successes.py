@@ -17,15 +17,17 @@ CODES = np.repeat([0, 1, 2], 4)
 LOOKUPS = {
     "gather": lambda w, g: w[g],
     "in a scan": lambda w, g: jax.lax.map(lambda code: w[code], g),
+    "under vmap": lambda w, g: jax.vmap(lambda code: w[code])(g),
+    "only compared": lambda w, g: jnp.select([jnp.arange(3.0)[g] < level + 0.5 for level in range(3)], list(w)),
     "through a table": lambda w, g: w[jnp.array([0, 1, 2])[g]],
 }
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("edge", [0.0, 100.0])
-def test_a_bound_that_takes_away_an_effect(edge):
+@pytest.mark.parametrize(("edge", "ends"), [(0.0, (0, None)), (100.0, (0, None)), (0.0, (0.5, 2))])
+def test_a_bound_that_takes_away_an_effect(edge, ends):
     curve = Normal(lambda p, d: (p["a"] - edge) * d["x"] / (p["k"] + d["x"]), scale=0.1)
-    limits = {"a": jaxmap.interval(edge, None), "k": jaxmap.positive}
+    limits = {"a": jaxmap.interval(edge, None), "k": jaxmap.interval(*ends)}
     y, x = np.random.default_rng(27).normal(-0.05, 0.1, (100, 6)), np.array([0.01, 0.1, 0.3, 1, 3, 10])
     result = fit_batch(Model(curve, init={"a": edge + 1, "k": 1.0}, constraints=limits), {"y": y}, shared={"x": x})
     blank = result.params["a"] == edge
@@ -62,11 +64,19 @@ def test_a_missing_code_harms_no_other_group():
     assert "at 'b': g[2] is 0.5, but the model needs a whole number" in result.summary()
 
 
+STEPS = {
+    "compared": lambda t, c: t > c,
+    "rounded": lambda t, c: t > jnp.floor(c),
+    "heaviside": lambda t, c: jnp.heaviside(t - c, 0.5),
+    "with a slope that the intercept takes up": lambda t, c: (t > c) + 1e-3 * (t - c),
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("after", [lambda t, c: t > c, lambda t, c: t > jnp.floor(c)], ids=["compared", "rounded"])
+@pytest.mark.parametrize("after", STEPS.values(), ids=STEPS)
 def test_a_change_point_does_not_come_back_as_its_prior(after):
     t = np.linspace(0, 10, 40)
-    steps = Normal(lambda p, d: jnp.where(after(d["t"], p[2]), p[1], p[0]), scale=0.3)
+    steps = Normal(lambda p, d: p[0] + p[1] * after(d["t"], p[2]), scale=0.3)
     model = Model(steps, priors.Normal([0, 0, 5.1], 3), init=np.array([0.0, 1, 3]))
     assert fit(model, {"t": t, "y": np.where(t > 7, 3, 1.0)}).status == Status.STALLED
 
@@ -95,8 +105,7 @@ def test_float32_does_not_round_timestamps(closed_over):
     result = fit(model, data, dtype="float32")
     assert result.params.dtype == np.float32
     assert_allclose(result.params, [5, 100], rtol=1e-5)
-    if not closed_over:
-        assert jaxmap.mode(model, data, return_status=True)[1] != Status.CONVERGED
+    assert jaxmap.mode(model, data, return_status=True)[1] != Status.CONVERGED
 
 
 @pytest.mark.slow
@@ -139,6 +148,7 @@ def test_a_masked_array_keeps_its_mask(kind):
     model = Model(lambda m, d: -0.5 * (d["y"] - m) ** 2, init=0.0)
     for stored in y, dask.array.from_array(y), list(y):
         assert fit_batch(model, {"y": stored}).converged.tolist() == [False, True]
+    assert np.isnan(model.negative_log_posterior(0.0, {"y": y[0]}))
     assert "y[2] is nan" in fit(model, {"y": dask.array.from_array(y[0])}).summary()
 
 
@@ -161,3 +171,10 @@ def test_a_scale_that_collapses_has_no_mode(to_scale):
     result = fit(model, {"y": [28, 8, -3, 7, -1, 1, 18, 12]})
     assert result.status == Status.NO_MODE
     assert "collapses" in result.summary()
+
+
+@pytest.mark.slow
+def test_a_scale_that_collapses_onto_its_bound_has_no_mode():
+    log_prior = {"u": priors.Normal(0, "tau"), "tau": priors.HalfNormal(1)}
+    model = Model(lambda p, d: norm.logpdf(d["y"], p["u"][:, None]), log_prior, init={"u": np.zeros(6), "tau": 1.0})
+    assert fit(model, {"y": np.random.default_rng(1).normal(0, 0.5, (6, 4))}).status == Status.NO_MODE

@@ -38,6 +38,14 @@ def test_a_line_at_any_offset_in_any_units(plain):
     assert_allclose(result.log_evidence, stats.norm.logpdf(y, means, noise).sum(1) + volume, rtol=0, atol=1e-3)
 
 
+def test_one_line_in_unix_seconds_with_estimated_noise():
+    y = np.random.default_rng(1).normal(3 + 0.1 * np.arange(30), 0.5)
+    result = fit(Model(Normal(line), init=np.zeros(2)), {"t": 1.7e9 + np.arange(30), "y": y})
+    expected = stats.linregress(np.arange(30), y)
+    assert result.steps < 1000
+    assert_allclose([result.params[1], result.std_errors[1]], [expected.slope, expected.stderr], rtol=1e-5)
+
+
 @pytest.mark.parametrize("degree", [3, 6])
 def test_a_polynomial_in_years_always_has_a_mode(degree):
     years = np.arange(2000.0, 2025)
