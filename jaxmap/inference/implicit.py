@@ -197,7 +197,8 @@ def _attached_jvp(primals: Any, tangents: Any) -> Any:
         gated = {place: jnp.where(converged, x, lax.stop_gradient(x)) for place, x in moving.items()}
         return _implicit(*tree.unflatten([gated.get(place, x) for place, x in enumerate(leaves)]), *end)
 
-    _, slopes = jax.jvp(params, ({place: leaves[place] for place in moves},), (moves,))
+    with jax.default_matmul_precision("highest"):  # this rule may run long after `mode` has returned
+        _, slopes = jax.jvp(params, ({place: leaves[place] for place in moves},), (moves,))
     any_move = sum(jnp.sum(tangent) for tangent in moves.values())
     slopes = jax.tree.map(
         lambda a: jnp.where(converged, a, 0) + _nan_if_used(jnp.broadcast_to(any_move, a.shape), converged), slopes
