@@ -168,3 +168,11 @@ def test_a_missing_value_fails_only_its_group_and_the_summary_names_it():
 def test_a_bad_table_raises(table, arguments, error, message):
     with pytest.raises(error, match=message):
         fit_groups(MEAN, TABLE | table, **{"by": "site"} | arguments)
+
+
+@pytest.mark.slow
+def test_no_rows_at_all_with_estimated_noise():
+    model = Model(likelihoods.Normal(lambda m, d: m), init=0.0)
+    result = fit_batch(model, {"y": [[1.0, 2], [3, 4]]}, mask=[[True, True], [False, False]])
+    assert result.status.tolist() == [Status.CONVERGED, Status.NOT_IDENTIFIED]
+    assert not result.notes

@@ -69,8 +69,8 @@ def judge(witness: Witness, expected_at: Callable[[Any], Expected], nudges: int,
         allowed = _MARGIN * (eps**0.5 * (xp.abs(expected) + unit) + xp.where(xp.isnan(noise), xp.inf, noise))
         return xp.isfinite(expected) & ~(xp.abs(found - expected) <= allowed)
 
-    # A fit gives no value for a problem with a NaN in its gradient, or hidden in its data.
-    finite = xp.isfinite(values[0]) & xp.all(xp.isfinite(gradients[1]))
+    # A fit gives no value for a problem with a NaN in its gradient or its noise, or hidden in its data.
+    finite = xp.isfinite(values[0]) & xp.all(xp.isfinite(gradients[1])) & xp.isfinite(dispersions[1])
     withheld = xp.isnan(witness.value) & (has_nan | ~finite)
     wrong_value = differs(witness.value, values[0], values[1:], 1) & ~withheld
     invented = xp.isfinite(witness.value) & ~xp.isfinite(values[0])

@@ -77,7 +77,8 @@ def make_answer(problem: Problem, ending: Ending, *, errors: bool, by_qr: bool) 
         freedom = misfit.observations - jnp.sum(moving, dtype=z.dtype)
         variance = misfit.variance * misfit.observations / freedom
         noise_scale = jnp.where(freedom > 0, jnp.sqrt(variance), jnp.nan)
-        status = jnp.where((freedom <= 0) & (status != Status.NON_FINITE), jnp.int8(Status.NOT_IDENTIFIED), status)
+        too_few = (freedom <= 0) & ((status != Status.NON_FINITE) | (misfit.observations == 0))
+        status = jnp.where(too_few, jnp.int8(Status.NOT_IDENTIFIED), status)
     if problem.posterior.misfit and whitener is not None:
         # Gauss-Newton errors with RSS / (n - k), as least-squares programs give.
         *_, curvature = quadratic_model(Local(problem, variance, 0.0), z, exact=False, by_qr=by_qr)
