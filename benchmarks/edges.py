@@ -38,10 +38,13 @@ def table(seed, groups=1_000_000):
         return scipy.optimize.curve_fit(lambda t, a, k: a * np.exp(-k * t), group["t"], group["y"], [1, 0.5])
 
     looping = seconds(lambda: frame[:20_000].groupby("sample").apply(fit_one), 2) / 2000
-    for order, rows in [("grouped", frame), ("shuffled", frame.sample(frac=1, random_state=seed))]:
+    wide = pd.DataFrame(y, columns=list(map(str, t[0]))).assign(sample=frame["sample"][::10].to_numpy())
+    stack = 'stack = { keep = ["sample"], name = "t", value = "y" }'
+    layouts = [("grouped", frame, ""), ("shuffled", frame.sample(frac=1, random_state=seed), ""), ("wide", wide, stack)]
+    for order, rows, keys in layouts:
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             duckdb.from_df(rows).write_csv("table.csv")
-            Path("job.toml").write_text(CONFIG, "utf-8")
+            Path("job.toml").write_text(CONFIG + keys, "utf-8")
             reading = seconds(lambda: duckdb.read_csv("table.csv").to_arrow_table())
             with contextlib.redirect_stdout(io.StringIO()):
                 whole = seconds(lambda: main(["fit", "job.toml"]))

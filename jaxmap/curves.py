@@ -15,6 +15,7 @@ from jaxmap.names import choices, look_up
 from jaxmap.result import Result
 
 _GRID = 200
+LARGEST = 1e150  # that is drawn. Matplotlib overflows on the way to the limit of float64
 
 
 class Curve(NamedTuple):
@@ -26,6 +27,7 @@ class Curve(NamedTuple):
     mean: np.ndarray
     low: np.ndarray
     high: np.ndarray
+    off_the_scale: int = 0  # observations
 
 
 def has_mean(result: Result) -> bool:
@@ -57,18 +59,22 @@ class Curves:
         with precision(FLOAT64):
             y = np.asarray(look_up(self.observed, None, data) / look_up(self.trials, None, data))
         if not y.size:
-            return Curve("", False, *[np.zeros(0)] * 6)
+            return Curve("", False, *(np.zeros(0),) * 6)
         along = {name: data[name] for name in self.reads if data[name].shape == y.shape}
         name = self.x or max(along, key=lambda name: len(np.unique(along[name])), default=None)
         x = np.arange(y.size, dtype=float) if name is None else np.broadcast_to(data[name], y.shape).ravel()
-        logarithmic = bool(name and x.min() > 0 and x.max() > 30 * x.min() and np.median(x) < 0.1 * x.max())
+        x, y = _drawable(x), _drawable(y)
+        seen = x[~np.isnan(x)] if not np.isnan(x).all() else np.zeros(1)
+        logarithmic = bool(
+            name and seen.min() > 0 and seen.max() > 30 * seen.min() and np.median(seen) < 0.1 * seen.max()
+        )
         grid, (mean, half) = x, self._mean(index, data, y.shape)
 
         # Between the data, if the mean is a function of x alone. It must agree with the mean at the data.
         others = [values for key, values in along.items() if key != name]
-        if name in along and y.ndim == 1 and y.size < _GRID and all(np.ptp(1.0 * v) == 0 for v in others):
+        if name in along and y.ndim == 1 and y.size < _GRID and all(np.all(v == v[0]) for v in others):
             with np.errstate(all="ignore"):
-                between = (np.geomspace if logarithmic else np.linspace)(1.0 * x.min(), x.max(), 2 * _GRID - y.size)
+                between = (np.geomspace if logarithmic else np.linspace)(seen.min(), seen.max(), 2 * _GRID - y.size)
             fine = np.concatenate([x, between])
             try:
                 filled = {key: np.full(len(fine), values[0]) for key, values in along.items()} | {name: fine}
@@ -78,8 +84,11 @@ class Curves:
             except (TypeError, ValueError, IndexError):  # the mean holds an array of the data's length
                 pass
         order = np.argsort(grid, kind="stable")[:: 1 + len(grid) // (5 * _GRID)]
-        lines = (values[order] for values in (grid, mean, mean - half, mean + half))
-        return Curve(name or "observation", logarithmic, x, y.ravel(), *lines)
+        mean, half = _drawable(mean[order]), _drawable(half[order])
+        hidden = int(np.isnan(x + y.ravel()).sum())
+        return Curve(
+            name or "observation", logarithmic, x, y.ravel(), grid[order], mean, mean - half, mean + half, hidden
+        )
 
     def _mean(self, index: int, data: dict[str, Any], shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         """The mean, and half the width of its band."""
@@ -89,3 +98,7 @@ class Curves:
             batch, self.result.layout, flat, lambda *given: jnp.broadcast_to(self.predict(*given), shape)
         )
         return found[0].ravel(), (found[1] * np.squeeze(uncertainty.quantile(flat, 0.95))).ravel()
+
+
+def _drawable(values: np.ndarray) -> np.ndarray:
+    return np.where(np.abs(1.0 * values) < LARGEST, values, np.nan)

@@ -10,7 +10,7 @@ import matplotlib
 import matplotlib.figure
 import numpy as np
 
-from jaxmap.curves import Curves
+from jaxmap.curves import LARGEST, Curves
 from jaxmap.result import Result
 from jaxmap.status import Status
 from jaxmap.summary import labels_of, sample_of_modes
@@ -47,14 +47,16 @@ def parameters(result: Result) -> Figure:
     good, names = sample_of_modes(result), result.names[:_MOST_PARAMETERS]
     figure, panels = _panels(len(names), 2.1)
     for index, (axes, name) in enumerate(zip(panels, names, strict=True)):
-        values = np.asarray(result.flat.params[good, index], float)
+        modes = np.asarray(result.flat.params[good, index], float)
+        values = modes[np.abs(modes) < LARGEST]
         # A few wild modes would squeeze the rest into one bar.
-        low, high = np.quantile(values, [0.05, 0.95]) if len(values) else (0, 0)
+        tail = max(0.05, 1 / (len(values) - 1)) if len(values) > 4 else 0.05
+        low, high = np.quantile(values, [tail, 1 - tail]) if len(values) else (0, 0)
         shown = values[np.abs(values - np.clip(values, low, high)) <= 3 * (high - low)]
         middle, half = (shown.max() + shown.min()) / 2 if len(shown) else 0, np.ptp(shown) / 2 if len(shown) else 0
         half = max(half * (1 + 1e-9), 1e-6 * abs(middle)) or 0.5
         axes.hist(shown, min(40, max(5, math.isqrt(len(shown)))), range=(middle - half, middle + half), color=_GOOD)
-        beyond = len(values) - len(shown)
+        beyond = len(modes) - len(shown)
         axes.set_title(name + f" ({beyond:,} off the scale)" * bool(beyond), size=10, parse_math=False)
     return figure
 
@@ -90,6 +92,7 @@ def fits(
         axes.set_xscale("log" if curve.logarithmic else "linear")
         name = "".join(c if c.isprintable() else " " for c in ", ".join(map(str, labels)))
         title = (name if len(name) <= 30 else name[:29] + "…") + f"\n{status.name.lower()}" * bool(status)
+        title += f"\n{curve.off_the_scale:,} off the scale" * bool(curve.off_the_scale)
         axes.set_title(title, size=10, parse_math=False)
         axes.set_xlabel(curve.x_name, parse_math=False)
         axes.set_ylabel(curves.y_name, parse_math=False)

@@ -1,98 +1,139 @@
-"""What the cells of a table mean, in SQL: labels, numbers as people write them, and missing values."""
+"""What a cell's text means, in SQL: a label, a number as people write it, a time, a date, or a missing value."""
 
-from typing import Any
+import re
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
-from jaxmap.cli.sources import Source
+from jaxmap.cli.sources import NOT_IN_NUMBERS, SPACES, Notation
 
-_MISSING = "('', 'na', 'n/a', '#n/a', 'nan', 'null', 'none', '.', '<na>')"
-SPACES = " \t\u00a0"
+MISSING = "('', 'na', 'n/a', '#n/a', 'nan', 'null', 'none', '.', '<na>')"
+DAYS = r"^(\d+)(?:\.| days?,? )"  # before a time, as plate readers and pandas write them
+TIME = rf"(-|{DAYS})?\d+:[0-5]\d:[0-5]\d([.,]\d+)?"
+DATE = r"\d{4}[-/]\d\d[-/]\d\d([T ]\d\d?:\d\d(:\d\d(\.\d+)?)? ?(Z|UTC|[-+]\d\d(:?\d\d)?)?)?"
 _GAPS = " \u00a0\u202f\u2019''"  # between thousands, whatever the decimal mark
+_FORTRAN = r"D([-+]\d+)$"  # its exponent
+_MARKS = {Notation.POINT: (".", ","), Notation.COMMA: (",", ".")}  # the decimal one, and the other
+_ALWAYS_A_POINT = ",", " ", ""  # delimiters of files in which 1.234 is no thousand. Parquet has none
 
 
-def _trimmed(place: int) -> str:
-    return f"trim(c{place}::VARCHAR, '{SPACES}')"
+def trimmed(cell: str) -> str:
+    return f"trim({cell}, '{''.join(SPACES)}')"
 
 
-def _label(place: int, trim: bool) -> str:
-    edges = " OR ".join(f"{side}(c{place}, '{space}')" for side in ("prefix", "suffix") for space in SPACES)
-    # Trimming every cell would be slow.
-    return f"nullif(CASE WHEN {edges} THEN {_trimmed(place)} ELSE c{place} END, '')" if trim else f"c{place}"
+def label(cell: str, oddities: Collection[str]) -> str:
+    """Without the spaces around it. Trimming every cell would be slow."""
+    edges = [f"{side}({cell}, '{space}')" for side in ("prefix", "suffix") for space in SPACES if space in oddities]
+    return f"CASE WHEN {' OR '.join(edges)} THEN {trimmed(cell)} ELSE {cell} END" if edges else cell
 
 
-def _grouped(mark: str) -> str:
+def plain_number(cell: str, notation: Notation, delimiter: str, oddities: Collection[str]) -> str:
+    """The quick reading of a cell, which is NULL for all but a number as programs write it."""
+    if notation in (Notation.FLAG, Notation.TIME, Notation.DATE):
+        return "NULL::DOUBLE"
+    doubts_points = notation is Notation.UNKNOWN and delimiter not in _ALWAYS_A_POINT
+    refused = [odd for odd in NOT_IN_NUMBERS if odd in oddities]
+    if doubts_points or notation is Notation.COMMA:
+        refused.append(".")
+    text = f"replace({cell}, ',', '.')" if notation is Notation.COMMA else cell
+    return f"CASE WHEN NOT {_holds_any(cell, refused)} THEN TRY_CAST({text} AS DOUBLE) END"
+
+
+def _holds_any(cell: str, texts: Collection[str]) -> str:
+    tests = [f"contains({cell}, '{text}')" for text in texts]
+    return f"({' OR '.join(tests or ['false'])})"
+
+
+def number(cell: str, notation: Notation, delimiter: str) -> str:
+    """The full reading of a cell. Times are in seconds, and so are dates, since 1970 began in UTC."""
+    text = f"replace({trimmed(cell)}, '\u2212', '-')"
+    flag = f"CASE lower({text}) WHEN 'true' THEN 1::DOUBLE WHEN 'false' THEN 0 END"
+    if notation is Notation.FLAG:
+        return flag
+    if notation is Notation.TIME:
+        interval = f"replace(regexp_replace({text}, '{DAYS}', '\\1 days '), ',', '.')"
+        return f"CASE WHEN {_matches(text, TIME)} THEN epoch(TRY_CAST({interval} AS INTERVAL)) END"
+    if notation is Notation.DATE:
+        return f"CASE WHEN {_matches(text, DATE)} THEN epoch(TRY_CAST({text} AS TIMESTAMPTZ)) END"
+    mark, other = _MARKS.get(notation, _MARKS[Notation.POINT])
+    refused = _holds_any(text, NOT_IN_NUMBERS)
+    refused += f" OR {_matches(text, _doubtful(delimiter))}" if notation is Notation.UNKNOWN else ""
+    plain = f"""CASE WHEN {refused} THEN NULL
+        WHEN {_matches(text, _grouped(mark, other))} THEN regexp_replace({text}, '[{other}{_GAPS}]', '', 'g')
+        WHEN NOT contains({text}, '{other}') THEN regexp_replace({text}, '{_FORTRAN}', 'E\\1') END"""
+    return f"coalesce(TRY_CAST(replace({plain}, ',', '.') AS DOUBLE), {flag})"
+
+
+def _matches(text: str, pattern: str) -> str:
+    return f"regexp_full_match({text}, '{pattern}')"
+
+
+def _grouped(mark: str, other: str) -> str:
     """A number with separators between its thousands, and this decimal mark."""
-    other = "," if mark == "." else "."
     return rf"[-+]?[1-9]\d{{0,2}}([{other}{_GAPS}]\d{{3}})+([{mark}]\d*)?"
 
 
-def _number(place: int, mark: str | None) -> str:
-    """With no decimal `mark`, only plain numbers are read, which is much faster."""
-    if mark is None:
-        return f"TRY_CAST(c{place} AS DOUBLE)"
-    cell, other = f"replace(lower({_trimmed(place)}), '\u2212', '-')", "," if mark == "." else "."
-    plain = f"""CASE WHEN {cell} IN ('true', 'false') THEN ({cell} = 'true')::INTEGER::VARCHAR
-        WHEN regexp_full_match({cell}, '{_grouped(mark)}') THEN regexp_replace({cell}, '[{other}{_GAPS}]', '', 'g')
-        WHEN NOT contains({cell}, '{other}') THEN {cell} END"""
-    return f"TRY_CAST(replace({plain}, ',', '.') AS DOUBLE)"
+def _doubtful(delimiter: str) -> str:
+    """A number such as 1,234, whose mark may be either kind."""
+    return rf"[-+]?[1-9]\d{{0,2}}[{',' if delimiter in _ALWAYS_A_POINT else '.,'}]\d{{3}}"
 
 
-def query(database: Any, source: Source, labels: list[int], marks: dict[int, str | None], *, trim: bool) -> str:
-    """Columns k0, k1, ... for the labels, v0, v1, ... for the numbers, and `fault`: a place, a colon and a bad cell.
+class _Counts(NamedTuple):
+    """Of the cells of one column that show each notation."""
 
-    Blank rows are dropped. In a text file, a row that fills only the first of three or more cells is a note.
-    Its labels lose the spaces around them if `trim` is set.
-    """
-    count, texts = len(source.headings), [kind == "VARCHAR" for kind in map(str, database.view("cells").types)]
-    lone = (
-        f"coalesce({', '.join(f'c{place}' for place in range(1, count))}, overflow) IS NULL"
-        if count > 1
-        else "overflow IS NULL"
-    )
-    note = lone if source.delimiter and count > 2 else "false"
-    blank = f"CASE WHEN {lone} THEN coalesce({_trimmed(0)}, '') = '' ELSE false END" if source.delimiter else "false"
-    # The header comes again where two exports were joined.
-    again = f"c{next(iter(marks))} = getvariable('heading') AND TRY_CAST(getvariable('heading') AS DOUBLE) IS NULL"
-    kept = f"NOT {blank} AND NOT coalesce({again}, false)" if source.delimiter else "true"
-    database.execute("SET VARIABLE heading = ?", [source.headings[next(iter(marks))]])
-    keys = [
-        f"CASE WHEN NOT note THEN {_label(place, trim and bool(source.delimiter))} END AS k{i}"
-        for i, place in enumerate(labels)
-    ]
-    values = [
-        f"{_number(place, mark if texts[place] else None)} AS v{i}" for i, (place, mark) in enumerate(marks.items())
-    ]
-    faults = [f"WHEN overflow IS NOT NULL AND trim(overflow) != '' THEN '{count}:' || overflow"] + [
-        f"WHEN CASE WHEN v{i} IS NULL AND NOT note THEN lower({_trimmed(place)}) NOT IN {_MISSING} END "
-        f"THEN '{place}:' || c{place}::VARCHAR"
-        for i, place in enumerate(marks)
-    ]
-    outputs = [*keys, *(f"v{i}" for i in range(len(marks))), f"CASE {' '.join(faults)} END AS fault"]
-    return f"SELECT {', '.join(outputs)} FROM (SELECT *, {note} AS note, {', '.join(values)} FROM cells WHERE {kept})"
+    points: int
+    commas: int
+    numbers: int
+    flags: int
+    times: int
+    dates: int
 
 
-def find_marks(database: Any, source: Source, places: list[int]) -> dict[int, str | None]:
-    """Each column's decimal mark, from its own cells or else from the others'. 1,234 alone does not tell."""
+def find_notations(database: Any, rows: str, columns: list[str], decimal: str) -> dict[str, Notation]:
+    """Of each column of some `rows`. One whose own cells show no decimal mark has that of the others, if they agree."""
 
-    def shows(place: int, mark: str) -> str:
-        cell, other = f"replace({_trimmed(place)}, '\u2212', '-')", "," if mark == "." else "."
-        pattern = rf"[-+]?[\d{other}{_GAPS}]*[{mark}]\d+([eE][-+]?\d+)?"
-        return (
-            f"count_if(regexp_full_match({cell}, '{pattern}') AND NOT regexp_full_match({cell}, '{_grouped(other)}'))"
-        )
+    def counts(cell: str) -> str:
+        text = f"replace({trimmed(cell)}, '\u2212', '-')"
+        marks = [
+            _matches(text, rf"[-+]?[\d{other}{_GAPS}]*[{mark}]\d+([eE][-+]?\d+)?")
+            + f" AND NOT {_matches(text, _grouped(other, mark))}"
+            for mark, other in _MARKS.values()
+        ]
+        others = (_matches(text, pattern) for pattern in (rf"[-+]?[\d.,{_GAPS}]*\d", "(?i)true|false", TIME, DATE))
+        return f"[{', '.join(f'count(*) FILTER ({test})' for test in (*marks, *others))}]"
 
-    def doubt(place: int) -> str:
-        marks = ".," if source.delimiter == ";" else ","
-        pattern = rf"[-+\x{{2212}}]?[1-9]\d{{0,2}}[{marks}]\d{{3}}"
-        return f"min({_trimmed(place)}) FILTER (regexp_full_match({_trimmed(place)}, '{pattern}'))"
+    if not columns:
+        return {}
+    found = database.sql(f"SELECT {', '.join(map(counts, columns))} FROM ({rows})").fetchall()[0]
+    own = {cell: _shown(_Counts(*each), decimal) for cell, each in zip(columns, found, strict=True)}
+    marks = _MARKS.keys() & own.values()
+    usual = marks.pop() if len(marks) == 1 else Notation.UNKNOWN
+    return {cell: usual if notation is Notation.UNKNOWN else notation for cell, notation in own.items()}
 
-    columns = ", ".join(f"({shows(place, '.')}, {shows(place, ',')}, {doubt(place)})" for place in places)
-    found = dict(zip(places, database.sql(f"SELECT {columns} FROM cells").fetchall()[0], strict=True))
-    own = {place: "." if points >= commas else "," for place, (points, commas, _) in found.items() if points or commas}
-    usual = set(own.values())
-    for place, (_, _, cell) in found.items():
-        if place not in own and cell and len(usual) != 1:
-            raise ValueError(
-                f"{source.path}, {source.locate(place, cell)}, column {source.headings[place]!r}: {cell!r} could be a "
-                'decimal or thousands. Say which mark is the decimal one, with decimal = "," or decimal = ".".'
-            )
-    return {place: own.get(place, min(usual, default=".")) for place in places}
+
+def _shown(counts: _Counts, decimal: str) -> Notation:
+    if max(counts.times, counts.dates) > counts.numbers:
+        return Notation.TIME if counts.times > counts.dates else Notation.DATE
+    if counts.flags and not (counts.numbers or counts.points or counts.commas):
+        return Notation.FLAG
+    if decimal:
+        return Notation.POINT if decimal == "." else Notation.COMMA
+    if counts.points or counts.commas:
+        return Notation.POINT if counts.points >= counts.commas else Notation.COMMA
+    return Notation.UNKNOWN
+
+
+def explain(cell: str, notation: Notation, delimiter: str, remedy: str) -> str:
+    """Why a cell could not be read, and what settles that. The `remedy` is for one that is no kind of number."""
+    shown = repr(cell[:80])
+    if notation is Notation.UNKNOWN and re.fullmatch(_doubtful(delimiter), cell.replace("\u2212", "-")):
+        return f'{shown} could be a decimal or thousands. Give the decimal mark: decimal = "," or decimal = ".".'
+    if re.fullmatch(r"\d+:\d\d(\.\d+)?", cell):
+        return f"{shown} could be hours and minutes, or minutes and seconds. Write a time as h:mm:ss."
+    if re.match(r"\d\d?[./-]\d\d?[./-]\d\d", cell):
+        return f"{shown} could have its day or its month first. Write a date as YYYY-MM-DD."
+    if re.search(r"\d:\d\d|\d{4}[./-]\d\d?[./-]\d|[A-Z][a-z]{2}.*\d{4}", cell) and not re.fullmatch(
+        f"{TIME}|{DATE}", cell
+    ):
+        return f"{shown} is not a number. Write a time as h:mm:ss, and a date as YYYY-MM-DD with any time and offset."
+    kinds = {Notation.TIME: "a time, as the others are", Notation.DATE: "a date, as the others are"}
+    return f"{shown} is not {kinds.get(notation, 'a number')}. {remedy}"

@@ -15,6 +15,13 @@ _KINDS: dict[type, str] = {str: "text in quotes", list: "a name in quotes, or a 
 
 
 @dataclass(frozen=True)
+class Stack:
+    keep: list[str] = field(default_factory=list)
+    name: str = "name"
+    value: str = "value"
+
+
+@dataclass(frozen=True)
 class Config:
     folder: Path  # to which its paths are relative
     model: str = ""
@@ -24,10 +31,21 @@ class Config:
     per_group: list[str] = field(default_factory=list)
     decimal: str = ""
     encoding: str = ""
+    delimiter: str = ""
+    lines: list[int] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    where: str = ""
+    stack: Stack | None = None
+    columns: dict[str, str] = field(default_factory=dict)
     parameters: dict[str, dict[str, Any]] = field(default_factory=dict)
     shared: dict[str, Any] = field(default_factory=dict)
     learn: dict[str, str] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def made_names(self) -> list[str]:
+        """The columns that the file need not have."""
+        return [*self.columns, *((self.stack.name, self.stack.value) if self.stack else ())]
 
 
 def read_config(path: Path) -> Config:
@@ -37,16 +55,20 @@ def read_config(path: Path) -> Config:
         raise ValueError(f"{path} is not valid TOML in UTF-8: {error}.") from None
     defaults = {name: value for name, value in vars(Config(path)).items() if name != "folder"}
     _require_known(given, defaults, "key")
-    for name, value in given.items():
-        kind = type(defaults[name])
-        value = given[name] = [value] if kind is list and isinstance(value, str) else value
-        if not isinstance(value, kind) or (kind is list and not all(isinstance(item, str) for item in value)):
-            raise ValueError(f"{name} is {value!r}, but it must be {_KINDS[kind]}.")
+    lines = _lines(given.pop("lines", None))
+    if "missing" in given:  # a code such as -999 needs no quotes
+        words = given["missing"] if isinstance(given["missing"], list) else [given["missing"]]
+        given["missing"] = [str(word) if type(word) in (int, float) else word for word in words]
+    given = _checked(given, defaults | {"stack": {}})
+    if "stack" in given:
+        _require_known(given["stack"], vars(Stack()), "key of [stack]")
+        given["stack"] = Stack(**_checked(given["stack"], vars(Stack())))
     parameters = given.get("parameters", {})
     for name, value in parameters.items():
         parameters[name] = value if isinstance(value, dict) else {"init": value}
         _require_known(parameters[name], ("init", "prior", "constraint"), f"key of the parameter {name!r}")
-    config = Config(path.parent, **given)
+    config = Config(path.parent, lines=lines, **given)
+    _check_the_table(config)
     _require_known(config.options, _OPTIONS, "option")
     for name in config.learn.keys() - config.shared.keys():
         raise ValueError(
@@ -56,13 +78,41 @@ def read_config(path: Path) -> Config:
         raise ValueError("The option quadrature is for empirical Bayes, so it needs [learn].")
     if not config.model:
         raise ValueError(f'{path} has no model. Add one above the first [table], such as model = "y ~ Normal(a * t)".')
+    return config
+
+
+def _checked(given: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Each value must be of its default's kind, but one name stands for a list of it."""
+    checked = {}
+    for name, value in given.items():
+        kind = type(defaults[name])
+        value = checked[name] = [value] if kind is list and isinstance(value, str) else value
+        if not isinstance(value, kind) or (kind is list and not all(isinstance(item, str) for item in value)):
+            raise ValueError(f"{name} is {value!r}, but it must be {_KINDS[kind]}.")
+    return checked
+
+
+def _lines(given: Any) -> list[int]:
+    lines = [] if given is None else given if isinstance(given, list) else [given]
+    are_numbers = all(type(line) is int and line > 0 for line in lines)
+    if len(lines) > 2 or not are_numbers or (len(lines) == 2 and lines[0] >= lines[1]):
+        raise ValueError(f"lines is {given!r}, but it must give the header's line and then any last one, from 1.")
+    return lines
+
+
+def _check_the_table(config: Config) -> None:
     if config.decimal not in ("", ".", ","):
         raise ValueError(f'decimal is {config.decimal!r}, but it must be "." or ",".')
+    if len(config.delimiter) > 1 or config.delimiter in ('"', "\n", "\r", "\0") or config.delimiter.isalnum():
+        raise ValueError(f'delimiter is {config.delimiter!r}, but it must be one mark, such as ";", "\\t" or " ".')
     try:
         codecs.lookup(config.encoding or "utf-8")
     except LookupError:
         raise ValueError(f'Unknown encoding {config.encoding!r}. Name one such as "cp1252".') from None
-    return config
+    if config.stack and config.stack.name == config.stack.value:
+        raise ValueError(f"name and value in [stack] are both {config.stack.name!r}. Change one.")
+    for name in config.columns.keys() & {*config.parameters, *config.shared}:
+        raise ValueError(f"{name!r} is in [columns], and in [parameters] or [shared] too. Keep one of the two.")
 
 
 def _require_known(given: Mapping[str, Any], known: Collection[str], role: str) -> None:

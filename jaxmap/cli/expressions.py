@@ -1,10 +1,15 @@
 """Arithmetic on names. It is parsed into a tree and computed with JAX, and never run as Python."""
 
 import ast
+import contextlib
+import copy
+import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 import jax
@@ -12,13 +17,22 @@ import jax.numpy as jnp
 from jax.scipy import special
 
 from jaxmap import bases
+from jaxmap.cli.cells import DATE, DAYS, TIME
 from jaxmap.names import choices, look_up
 
 MOST_CHARACTERS, MOST_LEVELS, MOST_TERMS = 4000, 100, 1000
 _TOKEN = re.compile(
     r"\s*(?:(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)|(?P<name>[^\W\d][\w.]*)|`(?P<quoted>[^`]+)`"
-    r"|(?P<sign>\*\*|[<>=!]=|[-+*/^@(),<>=\[\]])|(?P<other>\S))"
+    r"""|(?P<text>'[^']*'|"[^"]*")|(?P<sign>\*\*|[<>=!]=|[-+*/^@(),<>=\[\]])|(?P<other>\S))"""
 )
+_WORDS = "and", "or", "not"
+_HINTS = {
+    "&": " Write and.",
+    "|": " Write or.",
+    "!": " Write not.",
+    "'": " Close its quotes.",
+    '"': " Close its quotes.",
+}
 
 
 def _power(base: Any, exponent: Any) -> Any:
@@ -61,6 +75,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.MatMult: jnp.matmul, ast.USub: lambda x: -x, ast.UAdd: lambda x: x,
     ast.Lt: jnp.less, ast.LtE: jnp.less_equal, ast.Gt: jnp.greater, ast.GtE: jnp.greater_equal,
     ast.Eq: jnp.equal, ast.NotEq: jnp.not_equal,
+    ast.And: jnp.logical_and, ast.Or: jnp.logical_or, ast.Not: lambda x: 1.0 * jnp.logical_not(x),
 }  # fmt: skip
 
 
@@ -77,6 +92,25 @@ class Expression:
         called = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
         found = (node.id for node in nodes if isinstance(node, ast.Name) and id(node) not in called)
         return list(dict.fromkeys(found))
+
+    @property
+    def uses_pi(self) -> bool:
+        """As the constant."""
+        return any(isinstance(node, ast.Constant) and node.kind == "pi" for node in ast.walk(self.node))
+
+    def without_text(self) -> tuple["Expression", dict[str, "Expression"]]:
+        """With a new column in place of each comparison with text, and what those columns are."""
+        made = {}
+
+        class Replace(ast.NodeTransformer):
+            def visit_Compare(self, node: ast.Compare) -> ast.AST:
+                if not compared_text(node):
+                    return self.generic_visit(node)
+                name = f"({ast.unparse(node)})"
+                made[name] = Expression(node)
+                return ast.Name(name)
+
+        return Expression(Replace().visit(copy.deepcopy(self.node))), made
 
     def call(self) -> tuple[str, list["Expression"], dict[str, "Expression"]] | None:
         """The name and the arguments, if this is a call."""
@@ -105,7 +139,7 @@ def parse(text: Any, role: str, taken: Collection[str] = ()) -> Expression:
         raise ValueError(f"A formula has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}.")
     names: list[str] = []
     try:
-        tree = ast.parse(" ".join(_tokens(text, names, taken)), mode="eval").body
+        tree = ast.parse(" ".join(_tokens(text, names)), mode="eval").body
     except (SyntaxError, RecursionError, MemoryError) as error:
         reason = getattr(error, "msg", "too many nested terms").partition(". Perhaps")[0]
         raise ValueError(f"Cannot read {_brief(text)}: {reason}. Check its brackets and operators.") from None
@@ -114,28 +148,88 @@ def parse(text: Any, role: str, taken: Collection[str] = ()) -> Expression:
         if (depth := depth + 1) > MOST_LEVELS:
             raise ValueError(f"{_brief(text)} is nested more than {MOST_LEVELS} levels deep, which is the limit.")
         level = [child for node in level for child in ast.iter_child_nodes(node)]  # type: ignore[misc]
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Name):
-            node.id = names[int(node.id[1:])]
-        elif isinstance(node, ast.keyword) and node.arg:
-            node.arg = names[int(node.arg[1:])]
-    return Expression(tree)
+    return Expression(_Restore(names, taken).visit(tree))
 
 
-def _tokens(text: str, names: list[str], taken: Collection[str]) -> Iterator[str]:
+def _tokens(text: str, names: list[str]) -> Iterator[str]:
     """Python's parser sees only numbers, signs and stand-ins, so a column may be called `lambda` or `Sepal.Length`."""
     for token in _TOKEN.finditer(text):
-        if token["other"]:
-            raise ValueError(f"Cannot read {_brief(text)}: {token['other']!r} has no place in a formula.")
-        if token["name"] == "pi" and "pi" not in taken:
-            yield repr(math.pi)
-        elif token["name"] or token["quoted"]:
-            names.append(token["name"] or token["quoted"])
-            yield f"n{len(names) - 1}"
+        if other := token["other"]:
+            raise ValueError(f"Cannot read {_brief(text)}: {other!r} has no place in a formula.{_HINTS.get(other, '')}")
+        if token["name"] in _WORDS:
+            yield token["name"]
         elif token["sign"]:
             yield token["sign"].replace("^", "**")
-        else:
+        elif token["number"]:
             yield repr(float(token["number"])).replace("inf", "1e999")
+        else:
+            names.append(token[0].strip())
+            yield f"n{len(names) - 1}"
+
+
+class _Restore(ast.NodeTransformer):
+    """Puts the names and the text back in place of their stand-ins."""
+
+    def __init__(self, tokens: list[str], taken: Collection[str]) -> None:
+        self._tokens, self._taken = tokens, taken
+
+    def _plain(self, stand_in: str) -> ast.expr:
+        token = self._tokens[int(stand_in[1:])]
+        if token[0] in "'\"":
+            return ast.Constant(token[1:-1])
+        return ast.Constant(math.pi, "pi") if token == "pi" and "pi" not in self._taken else ast.Name(token.strip("`"))
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        found = self._plain(node.id)
+        return (
+            ast.Constant(_seconds(found.value))
+            if isinstance(found, ast.Constant) and isinstance(found.value, str)
+            else found
+        )
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        if len(node.ops) > 1:
+            raise ValueError("A formula compares two things at a time. Write 0 <= t and t < 6 for 0 <= t < 6.")
+        match node:
+            case ast.Compare(ast.Name(left), [relation], [ast.Name(right)]):
+                plain = ast.Compare(self._plain(left), [relation], [self._plain(right)])
+                if compared_text(plain):
+                    return plain
+        return self.generic_visit(node)
+
+    def visit_keyword(self, node: ast.keyword) -> ast.AST:
+        node.arg = node.arg and self._tokens[int(node.arg[1:])].strip("`")
+        return self.generic_visit(node)
+
+
+def compared_text(node: ast.expr) -> tuple[str, str, bool] | None:
+    """A name, the text with which it is compared, and whether they are to be equal."""
+    match node:
+        case ast.Compare(ast.Name(name), [ast.Eq() | ast.NotEq() as relation], [ast.Constant(str(text))]):
+            return name, text, isinstance(relation, ast.Eq)
+        case ast.Compare(ast.Constant(str()) as text_node, [relation], [ast.Name() as name_node]):
+            return compared_text(ast.Compare(name_node, [relation], [text_node]))
+    return None
+
+
+def _seconds(text: str) -> float:
+    """A time or a date, as a column of them is read."""
+    if re.fullmatch(TIME, text):
+        *days, hours, minutes, seconds = map(float, re.sub(DAYS, r"\1:", text).lstrip("-").replace(",", ".").split(":"))
+        return (86400 * sum(days) + 3600 * hours + 60 * minutes + seconds) * (-1 if text.startswith("-") else 1)
+    with contextlib.suppress(ValueError):
+        if re.fullmatch(DATE, text):
+            moment = datetime.fromisoformat(text.replace("/", "-"))
+            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    raise ValueError(
+        f"The text {_brief(text)} is no date or time, so it can only be compared with a column by == or !=."
+    )
+
+
+def split_at_tilde(text: str) -> list[str]:
+    """One in quotes does not count."""
+    places = [token.end() for token in _TOKEN.finditer(text) if token["other"] == "~"]
+    return [text[start:stop].removesuffix("~") for start, stop in itertools.pairwise([0, *places, len(text)])]
 
 
 def _spelt(node: ast.expr) -> str:
@@ -164,6 +258,8 @@ def _compile(node: ast.expr) -> Callable[[Callable[[str], Any]], Any]:
             return apply(_OPERATORS[type(unary)], [operand])
         case ast.Compare(left, [relation], [right]):
             return apply(lambda a, b: 1.0 * _OPERATORS[type(relation)](a, b), [left, right])
+        case ast.BoolOp(word, values):
+            return apply(lambda *flags: 1.0 * functools.reduce(_OPERATORS[type(word)], flags), values)
         case ast.List(items) if items:
             return apply(lambda *values: jnp.array(values, float), items)
         case ast.Subscript(vector, ast.Constant(float(index))) if index.is_integer():

@@ -9,16 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import duckdb
-import pyarrow as pa
-
-from jaxmap.cli.config import Config, read_config
+from jaxmap.cli.config import read_config
 from jaxmap.cli.formulas import Formula, parse_constraint
 from jaxmap.cli.output import FORMATS, write_table
-from jaxmap.cli.sources import open_source
-from jaxmap.cli.tables import Table, connect, read_groups
-from jaxmap.cli.user_models import columns_read, import_model
-from jaxmap.data.entries import as_entries
+from jaxmap.cli.reading import read_table
+from jaxmap.cli.user_models import import_model
 from jaxmap.engine.job import Job
 from jaxmap.fitting import result_of
 from jaxmap.inference.empirical_bayes import EmpiricalBayesResult, learn_from
@@ -50,7 +45,7 @@ def fit(arguments: argparse.Namespace) -> bool:
     stated = (
         import_model(script, in_python[2])
         if script and in_python
-        else Formula(config.model, config.parameters, config.shared)
+        else Formula(config.model, config.parameters, config.shared, config.made_names)
     )
     model = stated if isinstance(stated, Model) else stated.model
 
@@ -58,59 +53,20 @@ def fit(arguments: argparse.Namespace) -> bool:
         tempfile.TemporaryDirectory(prefix="jaxmap-", ignore_cleanup_errors=True) as scratch,
         _cluster(arguments.scheduler) as client,
     ):
-        table, parsed = _read(config, data, stated, Path(scratch)), Options.parse(options | {"executor": client})
+        table, parsed = read_table(config, data, stated, Path(scratch)), Options.parse(options | {"executor": client})
         if learn:
             fitted: Result | EmpiricalBayesResult = learn_from(model, table.batch, None, learn, nodes, parsed)
         else:
             fitted = result_of(Job(model, table.batch, parsed), covariance=bool(arguments.report))
         result = fitted if isinstance(fitted, Result) else fitted.fit
         write_table(result, table.labels, output)
-        notes = [f"Read {table.rows:,} rows in {table.batch.count:,} groups from {data.name}."]
-        if table.left_out:
-            notes.append(f"Left out {table.left_out:,} row{'s' * (table.left_out > 1)} with a missing value.")
-        print(*notes, "", fitted.summary(), "", f"Wrote {output}", sep="\n")
+        print(*table.notes, "", fitted.summary(), "", f"Wrote {output}", sep="\n")
         if arguments.report:
             from jaxmap.report import write_report
 
-            write_report(fitted, arguments.report, title=arguments.config.stem, notes=[config.model, *notes])
+            write_report(fitted, arguments.report, title=arguments.config.stem, notes=[config.model, *table.notes])
             print(f"Wrote {arguments.report}")
         return bool(result.converged.any() and (isinstance(fitted, Result) or fitted.converged))
-
-
-def _read(config: Config, path: Path, stated: Model | Formula, scratch: Path) -> Table:
-    shared, named = as_entries(config.shared, "shared"), [*config.by, *config.per_group]
-    try:
-        with connect(scratch) as database:
-            wanted = named if isinstance(stated, Model) else named + stated.columns
-            source = open_source(database, path, wanted, config.encoding, scratch)
-            places = {name: source.find(name) for name in named}
-            if isinstance(stated, Model):
-                per_group, columns = config.per_group, columns_read(stated, source, shared, config.per_group)
-            else:
-                per_group, columns = config.per_group + stated.per_group, stated.columns
-            numbers = {name: source.find(name, [*config.parameters, *shared]) for name in columns}
-            _check_names(numbers, stated, path)
-            by = {name: places[name] for name in config.by}
-            return read_groups(database, source, by, numbers, set(per_group), shared, config.decimal, scratch)
-    except (duckdb.InvalidInputException, duckdb.ConversionException, pa.ArrowException, EOFError) as error:
-        raise ValueError(f"Cannot read {path}: {_first_lines(error)}") from error
-
-
-def _first_lines(error: Exception) -> str:
-    """Without DuckDB's advice, which is about options that the user does not have."""
-    return str(error).partition("Possible")[0].replace("CSV Error on Line:", "below the header, in line")[:400]
-
-
-def _check_names(numbers: dict[str, int], stated: Model | Formula, path: Path) -> None:
-    if not numbers:
-        raise ValueError(f"The model reads no column of {path}.")
-    for name in stated.unused if isinstance(stated, Formula) else ():
-        raise ValueError(f"The parameter {name!r} is not in the formula or in any prior. Use it, or delete it.")
-    for place in numbers.values():
-        if len(names := [name for name in numbers if numbers[name] == place]) > 1:
-            raise ValueError(
-                f"The model reads both {names[0]!r} and {names[1]!r}, but {path} has one column of that name."
-            )
 
 
 def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:

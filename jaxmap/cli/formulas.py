@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxmap import constraints, likelihoods, priors
-from jaxmap.cli.expressions import FUNCTIONS, Expression, parse
+from jaxmap.cli.expressions import FUNCTIONS, Expression, parse, split_at_tilde
 from jaxmap.compiler.runtime import precision
 from jaxmap.constraints import Constraint
 from jaxmap.data.entries import as_numbers
@@ -31,9 +31,21 @@ _OPEN = ("none", "inf")
 
 
 class Formula:
-    """`columns` are the names that the table must supply. Those in `per_group` enter a prior or a bound."""
+    """`columns` are the names that the table must supply. Those in `per_group` enter a prior or a bound.
 
-    def __init__(self, text: str, parameters: Mapping[str, Mapping[str, Any]], shared: Collection[str]) -> None:
+    Among them are those that must be `made`, one for each comparison with text. `named` are columns that the config
+    itself makes.
+    """
+
+    def __init__(
+        self,
+        text: str,
+        parameters: Mapping[str, Mapping[str, Any]],
+        shared: Collection[str],
+        named: Collection[str] = (),
+    ) -> None:
+        self.made: dict[str, Expression] = {}
+        self.uses_pi, self._named = False, named
         self._parameters, self._known = parameters, {*parameters, *shared}
         for name in parameters.keys() & shared:
             raise ValueError(f"{name!r} is in both [parameters] and [shared]. Keep one of the two.")
@@ -51,7 +63,10 @@ class Formula:
         return [name for name in dict.fromkeys(self._read) if name not in self._known]
 
     def _parse(self, text: Any, role: str) -> Expression:
-        return parse(text, role, self._known)
+        expression, made = parse(text, role, {*self._known, *self._named}).without_text()
+        self.made |= made
+        self.uses_pi |= expression.uses_pi
+        return expression
 
     def _argument(self, expression: Expression) -> Any:
         self._read += expression.names
@@ -65,9 +80,9 @@ class Formula:
         return PRIORS[kind](**{k: self._argument(v) for k, v in _bind(PRIORS[kind], listed, named).items()})
 
     def _likelihood(self, text: str) -> likelihoods.Likelihood:
-        if text.count("~") != 1:
+        if len(sides := split_at_tilde(text)) != 2:
             raise ValueError('model must be a formula with one ~, such as "y ~ Normal(a * t)", or "FILE.py:NAME".')
-        left, right = (self._parse(side, "model") for side in text.split("~"))
+        left, right = (self._parse(side, "model") for side in sides)
         if not left.names or any(name in self._parameters for name in left.names):
             raise ValueError(
                 f"The left side of the formula is {str(left)!r}, but it must be a column, with no parameter."

@@ -1,5 +1,6 @@
 """Writing a result as a table, a block of rows at a time."""
 
+import collections
 import csv
 import io
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -16,9 +18,11 @@ import pyarrow.parquet
 from jaxmap.engine.devices import core_count
 from jaxmap.files import written_whole
 from jaxmap.result import Result, distinct_names
+from jaxmap.status import Status
 
 FORMATS = {".csv": ",", ".tsv": "\t", ".parquet": None}  # with their delimiters
 _ROWS_AT_ONCE = 2**16
+_STATUSES = pa.array([status.name.lower() for status in Status])
 _FORMULA = r"^\s*[-+=@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}]|^[\t\r]"
 _NUMBER = r"^[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 
@@ -30,8 +34,10 @@ def write_table(result: Result, labels: pa.Table, path: Path) -> None:
 
     def block(first: int) -> pa.Table:
         rows = slice(first, first + _ROWS_AT_ONCE)
-        values = [pa.array(column, from_pandas=True) for column in numbers.to_dict(rows).values()]  # NaN is missing
-        return pa.table([column[rows] for column in labels.columns] + values, names)
+        *columns, _ = numbers.to_dict(rows).values()
+        values = [pa.array(column, from_pandas=True) for column in columns]  # NaN is missing
+        statuses = _STATUSES.take(np.asarray(result.flat.status[rows]))  # far quicker than from Python's strings
+        return pa.table([*(column[rows] for column in labels.columns), *values, statuses], names)
 
     with written_whole(path) as draft:
         if delimiter := FORMATS[path.suffix.lower()]:
@@ -49,24 +55,32 @@ def _lines(names: list[str], block: Any, firsts: range, delimiter: str) -> Itera
     yield header.getvalue().encode()
 
     def text(first: int) -> Any:
-        table = pa.table(list(map(_inert, block(first).columns)), names)
+        *columns, statuses = block(first).columns
+        columns = list(map(_inert, columns))
+        table = pa.table([*columns, statuses], names)
         # Arrow quotes all of a block's text or none of it.
-        texts = [column for column in table.columns if pa.types.is_string(column.type)]
+        texts = [column for column in columns if pa.types.is_string(column.type)]
         plain = not any(pc.any(pc.match_substring_regex(column, f'["\r\n{delimiter}]')).as_py() for column in texts)
         quoting, stream = "none" if plain else "needed", pa.BufferOutputStream()
         options = pyarrow.csv.WriteOptions(include_header=False, delimiter=delimiter, quoting_style=quoting)
         pyarrow.csv.write_csv(table, stream, options)
         return stream.getvalue()
 
-    threads = core_count()
+    threads, waiting = core_count(), collections.deque[Any]()
     with ThreadPoolExecutor(threads) as pool:
-        for index in range(0, len(firsts), threads):
-            yield from pool.map(text, firsts[index : index + threads])
+        for first in firsts:  # the threads go on while a block is written
+            waiting.append(pool.submit(text, first))
+            if len(waiting) > threads:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
 
 
 def _inert(column: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     if not pa.types.is_string(column.type):
         return column
-    active = pc.and_not(pc.match_substring_regex(column, _FORMULA), pc.match_substring_regex(column, _NUMBER))
+    like_a_formula = pc.match_substring_regex(column, _FORMULA)
+    if not pc.any(like_a_formula).as_py():
+        return column
+    active = pc.and_not(like_a_formula, pc.match_substring_regex(column, _NUMBER))
     return pc.if_else(active, pc.binary_join_element_wise("'", column, ""), column)

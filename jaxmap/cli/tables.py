@@ -1,8 +1,8 @@
 """A table file as a batch of groups. Rows stream through to files on disk, so memory grows only with the groups."""
 
+import collections
 import contextlib
-import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,8 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxmap.cli import cells
-from jaxmap.cli.sources import Source
+from jaxmap.cli.cells import find_notations
+from jaxmap.cli.faults import require_the_same_titles
+from jaxmap.cli.selection import Request, Selection
+from jaxmap.cli.sources import Notation, Reason, Source
+from jaxmap.cli.stacking import Cells
 from jaxmap.data.batch import Batch
 from jaxmap.data.groups import rows_of_groups
 from jaxmap.engine.answers import free_memory
@@ -21,6 +24,9 @@ from jaxmap.engine.devices import core_count
 from jaxmap.files import disk_array
 
 ROWS_AT_ONCE = 2**18
+_SAMPLE = 2000  # rows from which the notations are first taken
+_UNITS = {Notation.TIME: "times, as seconds", Notation.DATE: "dates, as seconds since 1970-01-01 UTC"}
+_LINES = {Reason.BLANK: "blank", Reason.NOTE: "with a note", Reason.REPEAT: "repeated"}
 
 
 def connect(scratch: Path) -> Any:
@@ -33,15 +39,14 @@ def connect(scratch: Path) -> Any:
         "autoload_known_extensions": False,
     }
     database = duckdb.connect(config=settings)  # type: ignore[arg-type]
-    database.execute("SET enable_progress_bar = false; SET streaming_buffer_size = '64MB'")
+    database.execute("SET enable_progress_bar = false; SET streaming_buffer_size = '64MB'; SET TimeZone = 'UTC'")
     return database
 
 
 class Table(NamedTuple):
     batch: Batch
     labels: pa.Table  # a row for each group
-    rows: int
-    left_out: int
+    notes: list[str]  # what became of every line
 
 
 @dataclass(frozen=True)
@@ -54,8 +59,9 @@ class _Labels:
         return (self.column[index] if isinstance(index, slice) else self.column.take(index)).to_numpy()
 
 
-class _BadCell(ValueError):
-    pass
+class _BadRow(Exception):
+    def __init__(self, reason: int) -> None:
+        self.reason = reason
 
 
 class _Runs(NamedTuple):
@@ -65,79 +71,118 @@ class _Runs(NamedTuple):
     lengths: np.ndarray
     columns: list[np.ndarray]
     whole: list[bool]  # whether a column holds only whole numbers
-    seen: int
+    reasons: np.ndarray  # how many rows have each
 
 
 def read_groups(
-    database: Any, source: Source, by: dict[str, int], numbers: dict[str, int], per_group: Collection[str],
-    shared: dict[str, np.ndarray], decimal: str, scratch: Path,
+    database: Any, cells: Cells, request: Request, per_group: Collection[str], shared: dict[str, np.ndarray],
+    decimal: str, scratch: Path,
 ) -> Table:  # fmt: skip
-    """`by` and `numbers` give the places of the columns. A row that lacks any of them is left out."""
-    places = list(dict.fromkeys(numbers.values()))
-
-    def read(marks: dict[int, str | None]) -> tuple[_Runs, np.ndarray]:
-        keys = [f"k{i}" for i in range(len(by))]
-        of_cells = functools.partial(cells.query, database, source, [*by.values()], marks)
-        for query in _arrangements(database, of_cells, keys):
-            runs = _stream(database, query, source, keys, scratch)
-            if runs and (order := _order(database, runs.labels, bool(source.delimiter))) is not None:
-                return runs, order
-        raise AssertionError("sorting brings each group's rows together")
-
-    found = None
-    if not decimal and source.delimiter != ";":
-        with contextlib.suppress(_BadCell):
-            found = read(dict.fromkeys(places))
-    runs, order = found or read(
-        dict.fromkeys(places, decimal) if decimal else cells.find_marks(database, source, places)
-    )
-    firsts, lengths = (np.cumsum(runs.lengths) - runs.lengths), runs.lengths
+    selection, runs, order = _read(database, cells, request, decimal, scratch)
+    firsts, lengths, by = np.cumsum(runs.lengths) - runs.lengths, runs.lengths, request.by
+    if runs.reasons[Reason.NOTE] and runs.reasons[Reason.REPEAT] and cells.source.titles:
+        require_the_same_titles(database, cells)
+    notes = [*cells.notes, *selection.unmatched(), *_account(runs.reasons, cells.source, request)]
     if not lengths.sum():
-        reason = (
-            f"each of its {runs.seen:,} rows lacks one of {[*by, *numbers]}" if runs.seen else "it has only a header"
-        )
-        raise ValueError(f"There is nothing to fit in {source.path}: {reason}.")
+        is_bare = not runs.reasons.sum()
+        needed = [*by, *(column.heading for column in selection.read)]
+        reason = "It has only a header." if is_bare else f"{' '.join(notes)} A row needs {needed}."
+        raise ValueError(f"There is nothing to fit in {cells.source.path}. {reason}")
+    _refuse_undecoded(runs.labels, cells.source)
 
-    labels = runs.labels.take(order).rename_columns(list(by)) if by else pa.table({})
-    columns = {name: _typed(runs, places.index(place), scratch) for name, place in numbers.items()}
+    labels = runs.labels.take(order).rename_columns(by) if by else pa.table({})
+    columns = {
+        name: _typed(column, bool if term.is_flag else np.int64 if whole else float, scratch)
+        for name, term, column, whole in zip(request.numbers, selection.numbers, runs.columns, runs.whole, strict=True)
+    }
     own = {
         name: _one_each(name, columns.pop(name), firsts, lengths, runs.labels)[order]
         for name in per_group
-        if name in numbers
+        if name in request.numbers
     }
     rows = rows_of_groups(columns, firsts[order], lengths[order])
     groups: Any = {name: _Labels(labels[name]) for name in by}
     batch = Batch((len(order),), range(len(order)), own, shared, rows, groups, scratch=scratch)
-    return Table(batch, labels, runs.seen, runs.seen - int(lengths.sum()))
+    read = f"Read {_count(runs.reasons[: Reason.BLANK].sum(), 'row')} in {_count(len(order), 'group')}"
+    units = [
+        f"Read {c.heading!r}, which holds {_UNITS[n]}."
+        for c in selection.read
+        if (n := selection.notation(c)) in _UNITS
+    ]
+    return Table(batch, labels, [f"{read} from {cells.source.path.name}.", *notes, *units])
 
 
-def _arrangements(database: Any, query: Callable[..., str], keys: list[str]) -> Iterator[str]:
+def _read(database: Any, cells: Cells, request: Request, decimal: str, scratch: Path) -> tuple[Selection, _Runs, Any]:
+    """In the notations that the first rows show or, if some cell does not suit those, in the ones that all show."""
+    selection = Selection(database, cells, request, {})
+    texts = [column.cell for column in selection.read if not column.stored]
+    sample = f"FROM ({cells.sql(numbered=False, first=_SAMPLE)}) WHERE line = 0 LIMIT {_SAMPLE}"
+    for rows in sample, f"FROM ({cells.sql(numbered=False)}) WHERE line = 0":
+        notations = find_notations(database, rows, texts, decimal)
+        if rows is not sample and notations == selection.notations:
+            break
+        selection = Selection(database, cells, request, notations)
+        try:
+            return selection, *_grouped(database, selection.sql(), len(request.by), scratch)
+        except _BadRow as row:
+            if row.reason == Reason.UNEVEN:
+                break
+    raise ValueError(selection.explain_first_fault())
+
+
+def _account(reasons: np.ndarray, source: Source, request: Request) -> Iterator[str]:
+    """For every row and line that is not fitted."""
+    if request.where:
+        yield f"Left out {_count(reasons[Reason.EXCLUDED], 'row')} by where."
+    if lacking := reasons[Reason.MISSING] + reasons[Reason.UNLABELLED]:
+        yield f"Left out {_count(lacking, 'row')} with a missing value."
+    lines = collections.Counter(source.passed_over()) + collections.Counter({w: reasons[r] for r, w in _LINES.items()})
+    if lines:
+        kinds = (f"{count:,} {kind}" for kind, count in lines.items())
+        yield f"Left out {_count(lines.total(), 'line')} with no row of the table: {', '.join(kinds)}."
+
+
+def _count(number: Any, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _grouped(database: Any, query: str, labels: int, scratch: Path) -> tuple[_Runs, np.ndarray]:
+    keys = [f"k{number}" for number in range(labels)]
+    for arranged in _arrangements(database, query, keys):
+        runs = _stream(database, arranged, keys, scratch)
+        if runs and (order := _order(database, runs.labels)) is not None:
+            return runs, order
+    raise AssertionError("sorting brings each group's rows together")
+
+
+def _arrangements(database: Any, query: str, keys: list[str]) -> Iterator[str]:
     """Ever costlier ways to bring each group's rows together, the first of which is that they already are."""
-    yield query(trim=False)
-    database.execute(f"CREATE OR REPLACE TEMPORARY TABLE rows AS {query(trim=True)}")
+    yield query
+    database.execute(f"CREATE OR REPLACE TEMPORARY TABLE rows AS {query}")
     for order in (f"hash({', '.join(keys)})", ", ".join(keys)):  # hashes sort faster, but two may be the same
         yield f"FROM rows ORDER BY {order}, rowid"
 
 
-def _stream(database: Any, query: str, source: Source, keys: list[str], scratch: Path) -> _Runs | None:
+def _stream(database: Any, query: str, keys: list[str], scratch: Path) -> _Runs | None:
     """It gives up at once if the first block shows that some group's rows lie apart."""
-    reader, seen, last = database.sql(query).to_arrow_reader(ROWS_AT_ONCE), 0, None
-    heads, lengths = list[Any](), list[np.ndarray]()
+    reader, last = database.sql(query).to_arrow_reader(ROWS_AT_ONCE), None
+    heads, lengths, counted = list[Any](), list[np.ndarray](), np.zeros(len(Reason), np.int64)
     names = [name for name in reader.schema.names if name.startswith("v")]
     whole = [True] * len(names)
     with contextlib.ExitStack() as stack:
         files = [stack.enter_context((scratch / name).open("wb")) for name in names]
         for block in reader:
-            _raise_faults(block["fault"], source)
-            seen += len(block)
-            for key in keys:
-                block = block.filter(block[key].is_valid()) if block[key].null_count else block
+            reasons = block["reason"].to_numpy()
+            if (worst := reasons.max(initial=0)) >= Reason.UNEVEN:
+                raise _BadRow(worst)
+            counted += np.bincount(reasons[reasons > 0], minlength=len(Reason))
+            block = block.filter(reasons <= Reason.MISSING) if worst > Reason.MISSING else block
             if not len(block):
                 continue
-            values = [block[name].to_numpy(zero_copy_only=False) for name in names]
-            kept = ~np.logical_or.reduce([np.isnan(column) for column in values])
-            for index, (file, column) in enumerate(zip(files, values, strict=True)):
-                column = column if kept.all() else column[kept]
+            kept = block["reason"].to_numpy() == Reason.FITTED
+            counted[Reason.FITTED] += np.count_nonzero(kept)
+            for index, (file, name) in enumerate(zip(files, names, strict=True)):
+                column = (block[name].filter(kept) if worst else block[name]).to_numpy()
                 whole[index] = whole[index] and bool(np.all((np.abs(column) < 2**53) & (np.floor(column) == column)))
                 file.write(column.data)
             changes = np.arange(len(block)) == 0
@@ -148,30 +193,20 @@ def _stream(database: Any, query: str, source: Source, keys: list[str], scratch:
             if last is not None and (not keys or labels.slice(0, 1).equals(last)):
                 lengths[-1][-1] += counts[0]
                 labels, counts = labels.slice(1), counts[1:]
-            if keys and not heads and _order(database, pa.Table.from_batches([labels]), False) is None:
+            if keys and not heads and _order(database, pa.Table.from_batches([labels])) is None:
                 return None
             if len(counts):
                 heads.append(labels)
                 lengths.append(counts)
                 last = labels.slice(len(counts) - 1)
     all_labels = pa.Table.from_batches(heads, pa.schema([reader.schema.field(key) for key in keys]))
-    _refuse_undecoded(all_labels, source)
     counts = np.concatenate([np.zeros(0, np.int64), *lengths])
     columns = [np.asarray(np.memmap(scratch / name, float, "r")) if counts.sum() else np.zeros(0) for name in names]
-    return _Runs(all_labels, counts, columns, whole, seen)
-
-
-def _raise_faults(faults: Any, source: Source) -> None:
-    if faults.null_count < len(faults):
-        place, _, cell = faults.drop_null()[0].as_py().partition(":")
-        where = f"{source.path}, {source.locate(int(place), cell)}"
-        if int(place) == len(source.headings):
-            raise ValueError(f"{where} has more cells than the header. Quote any that holds {source.delimiter!r}.")
-        raise _BadCell(f"{where}, column {source.headings[int(place)]!r}: {cell.strip()[:80]!r} is not a number.")
+    return _Runs(all_labels, counts, columns, whole, counted)
 
 
 def _refuse_undecoded(labels: pa.Table, source: Source) -> None:
-    for column in labels.columns if source.delimiter else ():
+    for column in filter(lambda column: pa.types.is_string(column.type), labels.columns if source.delimiter else ()):
         for label in column.filter(pc.match_substring(column, "\ufffd"))[:1]:
             raise ValueError(
                 f"The label {label.as_py()!r} in {source.path} is not in UTF-8. Name its encoding in the config, "
@@ -179,12 +214,10 @@ def _refuse_undecoded(labels: pa.Table, source: Source) -> None:
             )
 
 
-def _order(database: Any, labels: pa.Table, trimmed: bool) -> np.ndarray | None:
-    """The runs in the order of their labels, numbers by value. `None` if two are the same, or need to be `trimmed`."""
+def _order(database: Any, labels: pa.Table) -> np.ndarray | None:
+    """The runs in the order of their labels, numbers by value. `None` if two are the same."""
     if not labels.num_columns:
         return np.zeros(1, int)
-    if trimmed and any(pc.any(pc.not_equal(c, pc.utf8_trim(c, cells.SPACES))).as_py() for c in labels.columns):
-        return None
     runs = labels.append_column("run", pa.array(np.arange(len(labels))))
     keys = ", ".join(f"TRY_CAST({key} AS DOUBLE), {key}" for key in labels.column_names)
     order = database.cursor().from_arrow(runs).order(keys).project("run").fetchnumpy()["run"]
@@ -193,14 +226,13 @@ def _order(database: Any, labels: pa.Table, trimmed: bool) -> np.ndarray | None:
     return None if same.any() else order
 
 
-def _typed(runs: _Runs, index: int, scratch: Path) -> np.ndarray:
-    """Whole numbers become integers, so that a model can index with them."""
-    column = runs.columns[index]
-    if not runs.whole[index]:
+def _typed(column: np.ndarray, kind: type, scratch: Path) -> np.ndarray:
+    """Whole numbers become integers, so that a model can index with them, and true and false become booleans."""
+    if kind is float:
         return column
-    integers = disk_array(scratch, column.shape, np.dtype(np.int64))
-    np.copyto(integers, column, casting="unsafe")
-    return integers
+    converted = disk_array(scratch, column.shape, np.dtype(kind))
+    np.copyto(converted, column, casting="unsafe")
+    return converted
 
 
 def _one_each(name: str, column: np.ndarray, firsts: np.ndarray, lengths: np.ndarray, labels: pa.Table) -> np.ndarray:
@@ -211,6 +243,6 @@ def _one_each(name: str, column: np.ndarray, firsts: np.ndarray, lengths: np.nda
         raise ValueError(
             f"The column {name!r} must have one value for each group, but it varies within {group or 'the table'}."
         )
-    values = np.full(len(lengths), np.nan) if len(filled) < len(lengths) else low
+    values = np.full(len(lengths), False if low.dtype == bool else np.nan) if len(filled) < len(lengths) else low
     values[filled] = low
     return values

@@ -3,12 +3,11 @@
 import runpy
 import sys
 import traceback
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import numpy as np
 
-from jaxmap.cli.sources import Source
 from jaxmap.data.groups import grouped_batch
 from jaxmap.engine.job import Job
 from jaxmap.model import Model
@@ -32,18 +31,24 @@ def import_model(path: Path, name: str) -> Model:
     return found[name]
 
 
-def columns_read(model: Model, source: Source, shared: dict[str, np.ndarray], per_group: Collection[str]) -> list[str]:
-    """The names under which the model reads columns, found by tracing it on a stand-in table."""
-    names = [name for name in dict.fromkeys([*source.headings, *per_group]) if name and name not in shared]
-    rows = _ROWS
+def columns_read(
+    model: Model, offered: dict[str, bool], find: Callable[[str], str], shared: dict[str, np.ndarray],
+    per_group: Collection[str],
+) -> list[str]:  # fmt: skip
+    """The names under which the model reads columns, found by tracing it on a stand-in table.
+
+    `offered` tells whether each column holds true and false. `find` gives the name of one that is spelt otherwise.
+    """
+    flags = {name: offered[find(name)] for name in per_group} | offered
+    flags = {name: flag for name, flag in flags.items() if name not in shared}
     while True:
-        table = dict.fromkeys([*names, ""], np.zeros(rows, int))
+        table = {name: np.zeros(_ROWS, bool if flag else int) for name, flag in (flags | {"": False}).items()}
         try:
             job = Job(model, grouped_batch(table, "", shared, per_group), Options.parse({}))
         except UnknownName as error:
-            source.find(str(error.name), [*shared])  # a heading in another letter case, or else this raises
-            if error.name in names:
+            name = str(error.name)
+            if (heading := find(name)) and name in flags:
                 raise
-            names.append(error.name)
+            flags[name] = offered[heading]
         else:
-            return [name for name in names if name in job.fitters[0].needs]
+            return [name for name in flags if name in job.fitters[0].needs]

@@ -19,42 +19,11 @@ from numpy.testing import assert_allclose
 import jaxmap
 from jaxmap.cli import tables
 from jaxmap.cli.main import main
+from tests.cli.conftest import CONFIG, TABLE
 
-CONFIGS = Path(__file__).parents[1] / "configs"
-CONFIG = """data = "table.csv"
-by = "sample"
-model = "y ~ Normal(a * t, noise)"
-[parameters]
-a = { init = 1.0 }
-[shared]
-noise = 0.5
-"""
-TABLE = """sample,t,y,note
-T,2,3.5,"a, b"
-007,0.5,1234.5,é
-NA,1.25,-0.25,
-007,1.5,2234.5,x
-NA,2.25,-0.5,"two
-lines"
-T,3,4.5,1
-"""
+CONFIGS = Path(__file__).parents[2] / "configs"
 SEMICOLONS = re.sub(r"(?<=\d)\.", ",", re.sub(",(?! )", ";", TABLE))
 SLOPES = [3969 / 2.5, -1.4375 / 6.625, 20.5 / 13]  # sum(t y) / sum(t^2)
-
-
-@pytest.fixture
-def run(tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(table=TABLE, config=CONFIG, *arguments):
-        """The exit code, what was printed, and the output."""
-        Path("table.csv").write_bytes(table if isinstance(table, bytes) else table.encode())
-        Path("job.toml").write_text(config, "utf-8")
-        code, output = main(["fit", "job.toml", *map(str, arguments)]), Path("job_fits.csv")
-        text = {"dtype": {"sample": str}, "keep_default_na": False}
-        return code, "".join(capsys.readouterr()), pd.read_csv(output, **text) if output.exists() else None
-
-    return run
 
 
 VARIANTS = {
@@ -125,7 +94,7 @@ FAULTS = [
     ("sample,t,y,y\nA,1,1,2\n", CONFIG, "columns 3 and 4"),
     (TABLE.replace("007", "né").encode("cp1252"), CONFIG, 'encoding = "cp1252"'),
     (TABLE + "Total,10.5,3476,\n", CONFIG, "looks like totals"),
-    (TABLE + 'T,1,"2\n', CONFIG, "Cannot read table.csv"),
+    (TABLE + 'T,1,"2\n', CONFIG, "row 9, column 'y': '\"2' is not a number"),
     ("sample,t,y\n", CONFIG, "only a header"),
     ("", CONFIG, "is empty"),
 ]

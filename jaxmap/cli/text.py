@@ -1,0 +1,223 @@
+"""A text file as a source of cells. The rows below its header are first copied, in UTF-8 and a line each."""
+
+import csv
+import functools
+import gzip
+import itertools
+import json
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from jaxmap.cli.config import Config
+from jaxmap.cli.layout import BLANKS, ROW_NAMES, find_layout, find_totals, split
+from jaxmap.cli.lines import Lines
+from jaxmap.cli.sources import VIEW, Reason, Source, as_pattern, bound
+
+_GZIP = b"\x1f\x8b"
+_TOP_LINES, _TOP_CHARACTERS = 200, 2**22  # in which the header is sought
+_BLOCK, _LONGEST_LINE = 2**20, 2**26  # characters
+_SPARE_CELLS = 16  # past the end of a row, before DuckDB itself refuses it
+_BETWEEN_CELLS, _NO_TEXT = "\x1f", "\x1e"  # control characters that text does not hold
+_IGNORED = r"[\s#\x{feff}]"  # when a line is compared with the header
+
+
+class Text(Source):
+    def __init__(self, database: Any, path: Path, wanted: Collection[str], config: Config, scratch: Path) -> None:
+        self.path, self._database, self._copy = path, database, scratch / "rows.csv"
+        self._is_told = bool(config.lines)  # where the header is
+        skipped = config.lines[0] - 1 if config.lines else 0
+        last = config.lines[1] if len(config.lines) > 1 else None
+        with _opened(path, config.encoding) as file:
+            for _ in itertools.islice(file, skipped):
+                pass
+            read = self._top(file)
+            top = read[: last and last - skipped]
+            if not "".join(top[:1] if self._is_told else top).strip():
+                raise ValueError(
+                    f"Line {skipped + 1} of {path} is no header: it is empty." if skipped else f"{path} is empty."
+                )
+            layout = self._layout = find_layout(top, wanted, config.delimiter, header_is_first=self._is_told)
+            self.delimiter, self.headings = layout.delimiter, [layout.headings[0] or ROW_NAMES, *layout.headings[1:]]
+            self._header = range(skipped + layout.header.start + 1, skipped + layout.header.stop + 1)
+            self._lines = Lines(layout)
+            self._lines.passed_over["above the header"] = self._header.start - 1
+            blocks = self._blocks(file, "".join(read[layout.header.stop :]))
+            tail = self._write(self._lines.tidied(blocks if last is None else self._up_to(last, blocks)))
+        self.has_breaks = self._lines.has_breaks
+        if last is None:  # or else the user has said what belongs to the table
+            self.totals = find_totals(tail, self.delimiter)
+            self.titles = sum(map(any, layout.above)) or bool(skipped)
+        if layout.has_row_names:
+            self.notes = ("The header is one cell short, so the first column was taken for row names.",)
+        if layout.may_have_row_names and not config.delimiter:
+            raise ValueError(
+                f"The rows of {path} have one cell more than its header, and the last is empty. If the first column "
+                "holds row names, begin the header with a delimiter. If it does not, name the delimiter in the config."
+            )
+        self._read().create_view(VIEW)
+
+    def _top(self, file: IO[str]) -> list[str]:
+        lines, size = list[str](), 0
+        while len(lines) < _TOP_LINES and (size < _TOP_CHARACTERS or len(lines) < 2) and (line := self._line(file)):
+            lines.append(line.lstrip("\ufeff"))
+            size += len(line)
+        return lines
+
+    def _line(self, file: IO[str]) -> str:
+        line = file.readline(_LONGEST_LINE)
+        if len(line) == _LONGEST_LINE:
+            raise ValueError(f"A line of {self.path} is over the limit of {_LONGEST_LINE:,} characters.")
+        return line
+
+    def _blocks(self, file: IO[str], first: str) -> Iterator[str]:
+        """Of whole lines."""
+        others = iter(lambda: file.read(_BLOCK) + self._line(file), "")
+        for block in filter(None, itertools.chain([first], others)):
+            yield block if block.endswith("\n") else block + "\n"
+
+    def _up_to(self, last: int, blocks: Iterator[str]) -> Iterator[str]:
+        wanted = last - self._header[-1]
+        for block in blocks:
+            count = block.count("\n")
+            if wanted > 0:
+                yield block if count <= wanted else "\n".join([*block.split("\n")[:wanted], ""])
+            self._lines.passed_over[f"below line {last:,}"] += count - max(0, min(count, wanted))
+            wanted -= count
+
+    def _write(self, blocks: Iterator[str]) -> list[str]:
+        """Returns the last lines."""
+        before, last, self._longest = "", "", 0
+        found = {odd for odd in Source.oddities if odd in "".join(self.headings)}
+        with self._copy.open("w", encoding="utf-8", newline="") as file:
+            for block in blocks:
+                before, last, self._longest = last, block, max(self._longest, len(block))
+                # One character is sought much faster than two.
+                found.update(odd for odd in Source.oddities if odd[0] in block and odd in block)
+                if self.is_wide:
+                    rows = csv.reader(block.split("\n"), delimiter=self.delimiter, skipinitialspace=True)
+                    block = "\n".join(map(_BETWEEN_CELLS.join, rows))
+                file.write(block)
+        self.oddities = sorted(found)
+        return (before + last).rsplit("\n", _TOP_LINES)[-_TOP_LINES:]
+
+    def _read(self) -> Any:
+        """An empty cell is '', and one that a row lacks is NULL."""
+        read = functools.partial(
+            self._database.read_csv, as_pattern(self._copy), auto_detect=False, header=False, lineterminator="\\n",
+            null_padding=True, na_values=[_NO_TEXT], max_line_size=4 * max(self._longest, _BLOCK // 2),
+        )  # fmt: skip
+        if self.is_wide:
+            lines = read(columns={"text": "VARCHAR", "spare": "VARCHAR"}, delimiter=_NO_TEXT * 2, quotechar="")
+            return lines.project(f"string_split(text, '{_BETWEEN_CELLS}') AS cells")
+        columns = {f"c{place}": "VARCHAR" for place in range(self._layout.width + _SPARE_CELLS)}
+        return read(columns=columns, delimiter=self.delimiter, quotechar='"', escapechar='"')
+
+    def require_no_rows_above(self) -> None:
+        if (place := self._layout.first_row_above()) is not None:
+            raise ValueError(
+                f"{self.path}, row {place + 1} looks like data, but the header is below it. Move the header to the "
+                f"top or, if the table does begin there, set lines = [{self._header.start}]."
+            )
+
+    def first_cells(self, place: int) -> list[str]:
+        return [cell for row in self._layout.rows for cell in row[place : place + 1] if cell]
+
+    def reason(self, probe: int | None) -> str:
+        layout, count = self._layout, len(self.headings)
+        width = layout.width
+        rest = f"array_to_string({self.cells(list(range(1, width + 2)))}, '')"
+        only_first = f"CASE WHEN coalesce({self.cell(1)}, '') < '!' THEN trim(coalesce({rest}, '')) = '' END"
+        is_blank, is_note = f"trim({self.cell(0)}) = ''", str(count > 2 and self.delimiter != BLANKS)
+
+        # A comma in a number moves the cells after it, and then even an empty last cell is one too many.
+        is_strict = self.delimiter in (",", BLANKS)
+        uneven = [f"trim({self.cell(place)}) != ''" for place in range(count, width + 2)]
+        uneven += [f"{self.cell(width)} IS NOT NULL"] * is_strict
+        if self.delimiter == BLANKS or layout.has_row_names or (is_strict and width > count):
+            uneven.append(f"{self.cell(width - 1)} IS NULL")
+        is_uneven = f"({' OR '.join(uneven)})"
+        is_repeat = self._is_repeat()
+        is_comment = f"CASE WHEN prefix({self.cell(0)}, '#') THEN regexp_matches({self.cell(0)}, '^#[ \\d]') END"
+        return f"""CASE
+            WHEN {only_first} AND ({is_blank} OR {is_note})
+            THEN CASE WHEN {is_blank} THEN {Reason.BLANK} WHEN {is_repeat} THEN {Reason.REPEAT} ELSE {Reason.NOTE} END
+            WHEN CASE WHEN {self._may_be_a_repeat(is_uneven, probe)} THEN {is_repeat} END THEN {Reason.REPEAT}
+            WHEN {is_comment if layout.may_have_comments else "false"} THEN {Reason.NOTE}
+            WHEN {is_uneven} THEN {Reason.UNEVEN} ELSE 0 END"""
+
+    def _may_be_a_repeat(self, is_uneven: str, probe: int | None) -> str:
+        """A quick test, which spares most rows the full one."""
+        layout, suspects = self._layout, [is_uneven]
+        if probe is not None:
+            cell, heading = self.cell(probe), layout.headings[probe]
+            suspects.append(f"contains({cell}, {bound(self._database, heading)})" if heading else f"{cell} = ''")
+        if self.delimiter == BLANKS and (titles := [row[0] for row in layout.above if row]):
+            suspects.append(f"list_contains({bound(self._database, titles)}, {self.cell(0)})")
+        return " OR ".join(suspects)
+
+    def _is_repeat(self) -> str:
+        """The header comes again where two exports were joined, and so may the titles above it."""
+        layout, between = self._layout, f"'{_BETWEEN_CELLS}'"
+
+        def plainly(text: str) -> str:
+            return f"trim(regexp_replace(lower({text}), '{_IGNORED}', '', 'g'), {between})"
+
+        lines = bound(self._database, [_BETWEEN_CELLS.join(row) for row in [*layout.above, layout.headings]])
+        known = f"list_transform({lines}, lambda line: {plainly('line')})"
+        width = min(max(map(len, [*layout.above, self.headings])) + 1, layout.width + _SPARE_CELLS)
+        text = plainly(f"array_to_string({self.cells(list(range(width)))}, {between})")
+        return f"list_contains({known}, {text})"
+
+    def passed_over(self) -> dict[str, int]:
+        return self._lines.passed_over
+
+    def _rows(self) -> Iterator[tuple[int, str]]:
+        with self._copy.open(encoding="utf-8", newline="\n") as file:
+            yield from ((number, line) for number, line in enumerate(file, self._header.stop) if line != "\n")
+
+    def line_of(self, record: int) -> int:
+        return next(itertools.islice(self._rows(), record - 1, None))[0]
+
+    def advice_to_end(self, line: int) -> str:
+        has_rows_above = line > self._header.stop
+        return f"If the table ends above it, set lines = [{self._header.start}, {line - 1}]." * has_rows_above
+
+    def explain_uneven(self, line: int) -> str:
+        text = next(text for number, text in self._rows() if number == line)
+        count = len(split(text, _BETWEEN_CELLS if self.is_wide else self.delimiter))
+        if count < self._layout.width:
+            cause = f"fewer cells than the {'header' if self._layout.width == len(self.headings) else 'other rows'}"
+            remedy = "Write NA for a missing one."
+        else:
+            cause, remedy = (
+                "more cells than the header",
+                f"Quote any that holds {self.delimiter!r}, or lengthen the header.",
+            )
+        if self.delimiter == BLANKS:
+            remedy += ' If blanks do not part the cells, give delimiter, as in delimiter = ",".'
+        return f"{self.path}, row {line} has {cause}. {remedy} {self.advice_to_end(line)}"
+
+    def explain_refusal(self, error: Exception) -> str:
+        found = re.search(r"CSV Error on Line: (\d+)", str(error))
+        if not found:
+            return super().explain_refusal(error)
+        line = self._header[-1] + int(found[1])
+        if "Expected Number of Columns" in str(error):
+            return self.explain_uneven(line)
+        return f"Cannot read {self.path}, row {line}. Check its quotes. {self.advice_to_end(line)}"
+
+    def advice_on_headings(self) -> str:
+        if "\ufffd" in "".join(self.headings):
+            return 'The file is not in UTF-8: name its encoding, as in encoding = "cp1252".'
+        return f"The header was taken to be line {self._header.start}. The keys lines and delimiter can say otherwise."
+
+
+def _opened(path: Path, encoding: str) -> IO[str]:
+    """A byte that is not text matters only in a column that is used, and is caught there."""
+    with path.open("rb") as raw:
+        opener: Any = gzip.open if raw.read(2) == _GZIP else open
+    with opener(path, "rb") as raw:
+        encoding = encoding or json.detect_encoding(raw.read(4))  # UTF-8, unless a byte-order mark says otherwise
+    return opener(path, "rt", encoding=encoding, errors="replace")
