@@ -75,4 +75,4 @@ def judge(witness: Witness, expected_at: Callable[[Any], Expected], nudges: int,
     wrong_value = differs(witness.value, values[0], values[1:], 1) & ~withheld
     invented = xp.isfinite(witness.value) & ~xp.isfinite(values[0])
     wrong_gradient = xp.any(differs(witness.gradient, gradients[1], gradients[1:], dispersions[1] / scale))
-    return wrong_value | invented | (wrong_gradient & xp.isfinite(values[1])), finite & ~withheld
+    return wrong_value | invented | (wrong_gradient & xp.isfinite(values[1] + dispersions[1])), finite & ~withheld
