@@ -63,6 +63,7 @@ class Curves:
         along = {name: data[name] for name in self.reads if data[name].shape == y.shape}
         name = self.x or max(along, key=lambda name: len(np.unique(along[name])), default=None)
         x = np.arange(y.size, dtype=float) if name is None else np.broadcast_to(data[name], y.shape).ravel()
+        hidden = int(np.sum(np.fmax(np.abs(1.0 * x), np.abs(1.0 * y.ravel())) >= LARGEST))
         x, y = _drawable(x), _drawable(y)
         seen = x[~np.isnan(x)] if not np.isnan(x).all() else np.zeros(1)
         logarithmic = bool(
@@ -85,7 +86,6 @@ class Curves:
                 pass
         order = np.argsort(grid, kind="stable")[:: 1 + len(grid) // (5 * _GRID)]
         mean, half = _drawable(mean[order]), _drawable(half[order])
-        hidden = int(np.isnan(x + y.ravel()).sum())
         return Curve(
             name or "observation", logarithmic, x, y.ravel(), grid[order], mean, mean - half, mean + half, hidden
         )

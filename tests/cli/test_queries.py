@@ -22,7 +22,7 @@ def computed(text):
 
 
 CALLS = [f"{name}({', '.join(['x', '0.5', 'x'][:count])})" for name, count in _FUNCTIONS if "gamma" not in name]
-OTHERS = ["gammaln(abs(x) + 1)", "-x^2 / 4 + 2^-x", "1 / x", "x > 0 and not x >= 7 and x != 1", "x == 0 or x <= -2"]
+OTHERS = ["gammaln(abs(x) + 3)", "-x^2 / 4 + 2^-x", "1 / x", "x > 0 and not x >= 7 and x != 1", "x == 0 or x <= -2"]
 
 
 def test_each_operation_is_that_of_a_model_and_passes_a_missing_value_on():
