@@ -2,8 +2,8 @@
 
 from jaxmap import bases, conjugate, likelihoods, mixtures, priors, solvers
 from jaxmap.constraints import interval, ordered, positive, positive_definite, simplex
-from jaxmap.fitting import fit, fit_batch, fit_groups
 from jaxmap.inference.empirical_bayes import empirical_bayes
+from jaxmap.inference.fitting import fit, fit_batch, fit_groups
 from jaxmap.inference.implicit import mode
 from jaxmap.loading import load
 from jaxmap.model import Model

@@ -12,14 +12,42 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmap.names import is_reference
-from jaxmap.overrides import inherits
+from jaxmap.base.names import is_reference
+from jaxmap.base.overrides import inherits
+from jaxmap.base.types import Shape
 
-Shape = tuple[int, ...]
+_TYPED = 1e-4  # the relative error of a start that was typed to a few digits, as in a simplex of thirds
+_FOLDED = 0.1  # of a coordinate, which is all that a Newton step leaves of one whose minimum is at 0
 
 
 class Constraint:
-    """The base class, which allows every real value. Vector and matrix constraints act on the last axes."""
+    """The base class, which allows every real value. Vector and matrix constraints act on the last axes.
+
+    A subclass gives `bounds`, or else `to_value` and `to_box`. docs/extending.md has an example.
+    """
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether each element of the value is its own coordinate."""
+        return inherits(self, Constraint, ["to_value"])
+
+    @property
+    def has_own_box(self) -> bool:
+        """Whether it does more than state bounds. A parameter can have only one constraint that does."""
+        return type(self) not in (Constraint, Interval)
+
+    @property
+    def can_spread(self) -> bool:
+        """Whether `spread` gives values inside it."""
+        return self.is_elementwise
+
+    def spread(self, shares: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
+        """A start, from a share in (0, 1) for each element and that quantile of its range or its prior."""
+        return quantiles
+
+    def variances(self, shape: Shape) -> np.ndarray:
+        """Which elements are the diagonal of a covariance matrix."""
+        return np.zeros(shape, bool)
 
     def box_shape(self, shape: Shape) -> Shape:
         """The shape of the coordinates of a value of this shape. Raises if the shape does not suit."""
@@ -45,25 +73,25 @@ class Constraint:
         return jnp.zeros(z.shape, bool)
 
     def folded(self, before: Array, after: Array) -> Array:
-        """Coordinates that a converged Newton step from `before` shows to be zero, on an edge with no bound."""
+        """Coordinates that a converged Newton step from `before` shows to be zero, on an edge that no bound marks."""
         return jnp.zeros(after.shape, bool)
 
-    def at_bound(self, on_edge: Array) -> Array:
+    def at_bound(self, on_bound: Array) -> Array:
         """The elements of the value that are on the edge, given the coordinates that are."""
-        return on_edge
+        return on_bound
 
     def log_jacobian(self, z: Array, of_bounds: Array) -> Array:
         """log |d value / d unconstrained|. `of_bounds` holds that of each coordinate's log or logit."""
-        if inherits(self, Constraint, ["to_value"]):
+        if self.is_elementwise:
             return jnp.sum(of_bounds)
         slopes = jax.jacfwd(self.to_value)(z).reshape(-1, z.size)
         return jnp.sum(of_bounds) + 0.5 * jnp.linalg.slogdet(slopes.T @ slopes)[1]
 
-    def value_ends(self, shape: Shape, low: Any, high: Any) -> tuple[Any, Any]:
+    def value_bounds(self, shape: Shape, low: Any, high: Any) -> tuple[Any, Any]:
         """The lowest and the highest value of each element, given what `bounds` is given."""
-        return self.bounds(shape, low, high) if inherits(self, Constraint, ["to_value"]) else (low, high)
+        return self.bounds(shape, low, high) if self.is_elementwise else (low, high)
 
-    def ends(self) -> tuple[Any, Any]:
+    def stated_bounds(self) -> tuple[Any, Any]:
         """The limits of each element: numbers, arrays, names of entries of `data`, or `None`."""
         return None, None
 
@@ -83,7 +111,7 @@ class Interval(Constraint):
     low: Any
     high: Any
 
-    def ends(self) -> tuple[Any, Any]:
+    def stated_bounds(self) -> tuple[Any, Any]:
         return self.low, self.high
 
     def __repr__(self) -> str:
@@ -107,6 +135,13 @@ def _require_vector(constraint: Constraint, shape: Shape, least: int) -> Shape:
 class Simplex(Constraint):
     """x >= 0 and sum(x) = 1, as x = w / sum(w) with w >= 0. The largest w is held still."""
 
+    can_spread = True
+
+    def spread(self, shares: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
+        """Exponential draws, scaled to their sum, are uniform on it."""
+        weights = -np.log(shares)
+        return weights / weights.sum(-1, keepdims=True)
+
     def box_shape(self, shape: Shape) -> Shape:
         return _require_vector(self, shape, 2)
 
@@ -114,7 +149,7 @@ class Simplex(Constraint):
         return z / z.sum(-1, keepdims=True)
 
     def to_box(self, value: Array) -> Array:
-        return jnp.where(jnp.abs(value.sum(-1, keepdims=True) - 1) < 1e-4, value, jnp.nan)
+        return jnp.where(jnp.abs(value.sum(-1, keepdims=True) - 1) < _TYPED, value, jnp.nan)
 
     def bounds(self, shape: Shape, low: Any, high: Any) -> tuple[Any, Any]:
         return 0.0, np.inf
@@ -122,13 +157,13 @@ class Simplex(Constraint):
     def redundant(self, z: Array) -> Array:
         return jnp.arange(z.shape[-1]) == jnp.argmax(z, -1, keepdims=True)
 
-    def at_bound(self, on_edge: Array) -> Array:
-        return on_edge | (jnp.sum(~on_edge, -1, keepdims=True) == 1)
+    def at_bound(self, on_bound: Array) -> Array:
+        return on_bound | (jnp.sum(~on_bound, -1, keepdims=True) == 1)
 
     def log_jacobian(self, z: Array, of_bounds: Array) -> Array:
         return jnp.sum(jnp.log(self.to_value(z)))
 
-    def ends(self) -> tuple[Any, Any]:
+    def stated_bounds(self) -> tuple[Any, Any]:
         return 0.0, 1.0
 
     def __repr__(self) -> str:
@@ -137,6 +172,11 @@ class Simplex(Constraint):
 
 class Ordered(Constraint):
     """x[0] <= x[1] <= ..., as the first element and the gaps after it."""
+
+    can_spread = True
+
+    def spread(self, shares: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
+        return np.sort(quantiles)
 
     def box_shape(self, shape: Shape) -> Shape:
         return _require_vector(self, shape, 1)
@@ -157,8 +197,8 @@ class Ordered(Constraint):
     def log_jacobian(self, z: Array, of_bounds: Array) -> Array:
         return jnp.sum(of_bounds)
 
-    def at_bound(self, on_edge: Array) -> Array:
-        return on_edge | jnp.concatenate([on_edge[..., 1:], jnp.zeros_like(on_edge[..., :1])], -1)
+    def at_bound(self, on_bound: Array) -> Array:
+        return on_bound | jnp.concatenate([on_bound[..., 1:], jnp.zeros_like(on_bound[..., :1])], -1)
 
     def __repr__(self) -> str:
         return "ordered"
@@ -187,7 +227,7 @@ class PositiveDefinite(Constraint):
         # A singular matrix, such as an earlier mode, has no Cholesky factor until it is moved just inside.
         slack = jnp.sqrt(jnp.finfo(value.dtype).eps) * jnp.abs(value) * jnp.eye(value.shape[-1])
         root = jnp.linalg.cholesky(value + slack)
-        symmetric = jnp.abs(value - value.mT) <= 1e-4 * jnp.abs(value).max((-1, -2), keepdims=True)
+        symmetric = jnp.abs(value - value.mT) <= _TYPED * jnp.abs(value).max((-1, -2), keepdims=True)
         return jnp.where(symmetric, root, jnp.nan)[..., rows, columns]
 
     def bounds(self, shape: Shape, low: Any, high: Any) -> tuple[Any, Any]:
@@ -196,15 +236,18 @@ class PositiveDefinite(Constraint):
     def open_bounds(self, shape: Shape, low: Any, high: Any) -> tuple[Any, Any]:
         return np.where(np.equal(*np.tril_indices(shape[-1])), 0, -np.inf), np.inf
 
-    def value_ends(self, shape: Shape, low: Any, high: Any) -> tuple[Any, Any]:
+    def value_bounds(self, shape: Shape, low: Any, high: Any) -> tuple[Any, Any]:
         return jnp.where(np.eye(shape[-1], dtype=bool), jnp.maximum(low, 0), low), high
 
-    def folded(self, before: Array, after: Array) -> Array:
-        return np.equal(*_triangle(after)) & (jnp.abs(after) <= 0.1 * jnp.abs(before))
+    def variances(self, shape: Shape) -> np.ndarray:
+        return np.broadcast_to(np.eye(shape[-1], dtype=bool), shape)
 
-    def at_bound(self, on_edge: Array) -> Array:
-        size = _triangle(on_edge)[0][-1] + 1
-        return jnp.broadcast_to(on_edge.any(-1)[..., None, None], (*on_edge.shape[:-1], size, size))
+    def folded(self, before: Array, after: Array) -> Array:
+        return np.equal(*_triangle(after)) & (jnp.abs(after) <= _FOLDED * jnp.abs(before))
+
+    def at_bound(self, on_bound: Array) -> Array:
+        size = _triangle(on_bound)[0][-1] + 1
+        return jnp.broadcast_to(on_bound.any(-1)[..., None, None], (*on_bound.shape[:-1], size, size))
 
     def log_jacobian(self, z: Array, of_bounds: Array) -> Array:
         diagonal = z[..., np.flatnonzero(np.equal(*_triangle(z)))]

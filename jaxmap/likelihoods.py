@@ -15,10 +15,11 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import gammaln
 
+from jaxmap.base.names import look_up
+from jaxmap.base.overrides import inherits, is_current, require_decorated
+from jaxmap.base.types import Data, Function, Params
 from jaxmap.compiler.graphs import with_argument_of
 from jaxmap.compiler.special import stirling_remainder
-from jaxmap.names import look_up
-from jaxmap.overrides import inherits, is_current
 
 Information = list[tuple[Array, Array]]
 _DENSITY = "logpdf", "__call__"  # the methods that decide it
@@ -35,13 +36,17 @@ class Misfit(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Likelihood:
-    """The base class. A family gives `logpdf` and, if it can, `information`, in terms of its own fields."""
+    """The base class. A family gives `logpdf` and, if it can, `information`, in terms of its own fields.
 
-    predict: Callable[[Any, Any], Any]
+    docs/extending.md has an example.
+    """
+
+    predict: Function
     _: KW_ONLY
     observed: str = "y"
 
     def __post_init__(self) -> None:
+        require_decorated(self)
         if not callable(self.predict):
             raise TypeError(f"predict must be a function of (params, data) that gives the mean, not {self.predict!r}.")
         for name, value in self._arguments().items():
@@ -64,14 +69,27 @@ class Likelihood:
     def is_least_squares(self) -> bool:
         return False
 
-    def location(self, params: Any, data: Any) -> Any:
+    @property
+    def estimates_noise(self) -> bool:
+        """If so, it has `misfit`."""
+        return False
+
+    @property
+    def exposure(self) -> Any:
+        """An argument by which the observations are divided to compare with `predict`, or `None`."""
+        return None
+
+    def misfit(self, params: Params, data: Data) -> Misfit:
+        raise NotImplementedError
+
+    def location(self, params: Params, data: Data) -> Any:
         """The prediction, in the form in which the family is stable."""
         return jnp.asarray(self.predict(params, data), float)
 
-    def __call__(self, params: Any, data: Any) -> Array:
+    def __call__(self, params: Params, data: Data) -> Array:
         return self.logpdf(*self._inputs(params, data))
 
-    def fisher(self, params: Any, data: Any) -> tuple[list[Array], list[Array]]:
+    def fisher(self, params: Params, data: Data) -> tuple[list[Array], list[Array]]:
         """Quantities and weights w. With J the quantities' Jacobian, the Fisher information is J' diag(w^2) J."""
         y, *rest = self._inputs(params, data)
         pairs = self.information(y, *rest)
@@ -81,7 +99,7 @@ class Likelihood:
         given = {field.name: getattr(self, field.name) for field in fields(self)[2:]}
         return {name: value for name, value in given.items() if value is not None}
 
-    def _inputs(self, params: Any, data: Any) -> list[Any]:
+    def _inputs(self, params: Params, data: Data) -> list[Any]:
         y, location = look_up(self.observed, None, data), self.location(params, data)
         arguments = {name: look_up(value, params, data) for name, value in self._arguments().items()}
         for name, value in {"mean": jax.tree.leaves(location)[0], **arguments}.items():
@@ -115,7 +133,11 @@ class Normal(Likelihood):
     def is_least_squares(self) -> bool:
         return inherits(self, Normal, _DENSITY)
 
-    def misfit(self, params: Any, data: Any) -> Misfit:
+    @property
+    def estimates_noise(self) -> bool:
+        return self.is_least_squares and self.scale is None
+
+    def misfit(self, params: Params, data: Data) -> Misfit:
         y, mean = self._inputs(params, data)
         rounding = jnp.finfo(y.dtype).eps * jnp.sqrt(jnp.mean(y**2))
         return Misfit(0.5 * jnp.sum((y - mean) ** 2), _variance(y, mean), jnp.sum(jnp.ones_like(y)), rounding)
@@ -144,7 +166,7 @@ class StudentT(Likelihood):
 
 
 class _Counts(Likelihood):
-    def location(self, params: Any, data: Any) -> tuple[Array, Array]:
+    def location(self, params: Params, data: Data) -> tuple[Array, Array]:
         """The mean and its logarithm."""
         mean, exponent = _with_argument_of("exp", self.predict, params, data)
         return mean, _edge_log(mean) if exponent is None else exponent
@@ -181,7 +203,7 @@ class NegativeBinomial(_Counts):
 
 
 class _Successes(Likelihood):
-    def location(self, params: Any, data: Any) -> tuple[Array, Array, Array]:
+    def location(self, params: Params, data: Data) -> tuple[Array, Array, Array]:
         """Whether p is a probability, log p and log(1 - p)."""
         p, logit = _with_argument_of("logistic", self.predict, params, data)
         if logit is None:
@@ -213,8 +235,12 @@ class Binomial(_Successes):
 
     trials: Any
 
+    @property
+    def exposure(self) -> Any:
+        return self.trials
 
-def _with_argument_of(primitive: str, predict: Callable[..., Any], params: Any, data: Any) -> tuple[Array, Any]:
+
+def _with_argument_of(primitive: str, predict: Callable[..., Any], params: Params, data: Data) -> tuple[Array, Any]:
     """The prediction and, if `primitive` was its last operation, that operation's argument.
 
     exp(-800) and expit(40) round to 0 and 1, but their arguments still give the right log probability.

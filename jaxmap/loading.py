@@ -3,15 +3,22 @@
 import os
 from typing import Any
 
-from jaxmap import archive
 from jaxmap.conjugate.regression import RidgeResult
 from jaxmap.inference.empirical_bayes import SAVED, SAVED_BY_NAME, EmpiricalBayesResult
+from jaxmap.jobs import archive
 from jaxmap.result import Result
 from jaxmap.status import Status
 
 
 def load(path: str | os.PathLike[str]) -> Result | EmpiricalBayesResult:
-    """A saved result, once its checksums hold. Its large arrays stay on disk, and are read as they are used."""
+    """A saved result, once its checksums hold. Its large arrays stay on disk, and are read as they are used.
+
+    Example:
+        >>> path = Path(tempfile.mkdtemp()) / "mean.npz"
+        >>> jaxmap.conjugate.normal_mean([1.0, 3.0], noise_scale=1, prior_scale=np.inf).save(path)
+        >>> float(jaxmap.load(path).params["mean"])
+        2.0
+    """
     if os.path.isdir(path):
         raise ValueError(f"{path} is a folder. Load one file, or run the job again with this folder as its checkpoint.")
     fields = archive.read(path)._asdict()

@@ -10,9 +10,10 @@ from jax import Array
 from scipy.special import ndtri
 
 from jaxmap import constraints
-from jaxmap.matrices import inverse_cholesky, log_diagonal
+from jaxmap.base.matrices import inverse_cholesky, log_diagonal
+from jaxmap.base.names import look_up
+from jaxmap.base.types import Data, Params
 from jaxmap.model import Model
-from jaxmap.names import look_up
 from jaxmap.solvers import EM
 
 
@@ -38,7 +39,7 @@ class GaussianMixture(Model):
         super().__init__(self._log_likelihood, self._log_prior, init=self._init, constraints=limits)
         self.solver = EM(self.responsibilities, self._maximise)
 
-    def responsibilities(self, params: Any, data: Any) -> Array:
+    def responsibilities(self, params: Params, data: Data) -> Array:
         """The probability that each observation came from each component, in shape (K, n)."""
         return jax.nn.softmax(self._log_joint(params, data), 0)
 
@@ -54,7 +55,7 @@ class GaussianMixture(Model):
         size = len(points)
         return points.mean(1), points.var(1) / self.components ** (2 / size), 2 * size + 4
 
-    def _log_joint(self, params: Any, data: Any) -> Array:
+    def _log_joint(self, params: Params, data: Data) -> Array:
         points, roots = self._points(data), inverse_cholesky(params["covariances"])
         size = len(points)
         offsets = [points[j] - params["means"][:, j, None] for j in range(size)]
@@ -62,10 +63,10 @@ class GaussianMixture(Model):
         heights = jnp.log(params["weights"]) + log_diagonal(roots) - 0.5 * size * math.log(2 * math.pi)
         return heights[:, None] - 0.5 * squares
 
-    def _log_likelihood(self, params: Any, data: Any) -> Array:
+    def _log_likelihood(self, params: Params, data: Data) -> Array:
         return jax.nn.logsumexp(self._log_joint(params, data), 0)
 
-    def _log_prior(self, params: Any, data: Any) -> Any:
+    def _log_prior(self, params: Params, data: Data) -> Any:
         if not self.prior_strength:
             return 0.0
         (centre, scale, power), roots = self._prior(self._points(data)), inverse_cholesky(params["covariances"])

@@ -1,7 +1,7 @@
 """What the user states: a likelihood, a prior, a start and constraints."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmap.base.masked import with_nan
+from jaxmap.base.names import by_leaf, named_leaves
+from jaxmap.base.types import Data, Function, Params
 from jaxmap.constraints import Constraint
-from jaxmap.data.stored import with_nan
-from jaxmap.names import by_leaf, named_leaves
+from jaxmap.likelihoods import Likelihood
 from jaxmap.priors import Prior
-
-LogDensity = Callable[[Any, Any], Any]
 
 
 class Model:
@@ -28,14 +28,20 @@ class Model:
         init: a pytree of starting values, or a function `data -> pytree` that derives them for each problem.
         constraints: parameter name to `positive`, `interval(low, high)`, `simplex`, `ordered` or
             `positive_definite`. A constraint or a prior given without a dict covers every parameter.
+
+    Example:
+        >>> prior = jaxmap.priors.Normal(0, 10)
+        >>> model = jaxmap.Model(lambda m, data: -0.5 * (data["y"] - m) ** 2, prior, init=0.0)
+        >>> round(float(model.negative_log_posterior(1.0, {"y": 3.0})), 2)
+        5.23
     """
 
     solver: Any = None  # a ready-made model may name the solver that "auto" stands for
 
     def __init__(
         self,
-        log_likelihood: LogDensity,
-        log_prior: LogDensity | Mapping[str, Any] | Prior | None = None,
+        log_likelihood: Function,
+        log_prior: Function | Mapping[str, Any] | Prior | None = None,
         *,
         init: Any,
         constraints: Mapping[str, Any] | Constraint | None = None,
@@ -52,32 +58,37 @@ class Model:
         self.init = init
         self.constraints = constraints
 
-    def priors(self, params: Any) -> dict[str, Prior]:
+    @property
+    def family(self) -> Likelihood | None:
+        """The likelihood, if it is more than a plain function."""
+        return self.log_likelihood if isinstance(self.log_likelihood, Likelihood) else None
+
+    def priors(self, params: Params) -> dict[str, Prior]:
         """The prior of each leaf that has one, when they were given by name."""
         return {} if callable(self.log_prior) else by_leaf(self.log_prior, named_leaves(params), "log_prior")
 
-    def start_priors(self, params: Any) -> dict[str, Prior]:
+    def start_priors(self, params: Params) -> dict[str, Prior]:
         """Those over which `starts=n` spreads its points."""
         return self.priors(params)
 
-    def total_log_likelihood(self, params: Any, data: Any) -> Array:
+    def total_log_likelihood(self, params: Params, data: Data) -> Array:
         return _total("log_likelihood", self.log_likelihood, params, data)
 
-    def total_log_prior(self, params: Any, data: Any) -> Array:
+    def total_log_prior(self, params: Params, data: Data) -> Array:
         if callable(self.log_prior):
             return _total("log_prior", self.log_prior, params, data)
         leaves = named_leaves(params)
         terms = [prior.log_density(leaves[name], params, data) for name, prior in self.priors(params).items()]
         return sum(terms, jnp.zeros(()))
 
-    def negative_log_posterior(self, params: Any, data: Any) -> Array:
+    def negative_log_posterior(self, params: Params, data: Data) -> Array:
         """What a fit minimises, as a pure function that can be jitted and differentiated."""
         if isinstance(data, dict) and any(map(np.ma.isMaskedArray, data.values())):
             data = {name: with_nan(a) if np.ma.isMaskedArray(a) else a for name, a in data.items()}
         return -self.total_log_likelihood(params, data) - self.total_log_prior(params, data)
 
 
-def _total(role: str, log_density: LogDensity, params: Any, data: Any) -> Array:
+def _total(role: str, log_density: Function, params: Params, data: Data) -> Array:
     terms = log_density(params, data)
     if not isinstance(terms, int | float) and not hasattr(terms, "dtype"):
         raise TypeError(

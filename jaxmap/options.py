@@ -1,40 +1,102 @@
-"""The options of `fit`, `fit_batch` and `fit_groups`, checked before any fitting."""
+"""The options of a fit, which are checked before any fitting."""
 
+import inspect
 import math
 import numbers
 import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, Literal, TypedDict, TypeVar
 
 import jax
 import numpy as np
+import optax
+from numpy.typing import ArrayLike, DTypeLike
 
-from jaxmap.names import choices
+from jaxmap.base.names import choices
+from jaxmap.base.precision import FLOAT64
+from jaxmap.base.types import Device, Params
+from jaxmap.solvers import Solver
 from jaxmap.solvers.verdict import DEFAULT_TOLERANCE
+
+Call = TypeVar("Call", bound=Callable[..., Any])
+SolverName = Literal["auto", "newton", "gauss_newton", "bfgs", "lbfgs", "cg", "jax_scipy_bfgs", "anneal"]
+
+
+class ModeOptions(TypedDict, total=False):
+    solver: SolverName | Solver | optax.GradientTransformation
+    tolerance: float | None
+    max_steps: int | None
+    init: Params
+    seed: int
+    fixed: Mapping[str, ArrayLike] | None
+    jacobian: bool
+
+
+class FitOptions(ModeOptions, total=False):
+    dtype: DTypeLike
+    starts: int | Sequence[Params]
+    rows: str | Sequence[str] | None
+    errors: Literal["auto", "none"]
+    progress: bool | None
+    devices: Device | Sequence[Device] | None
+    executor: Executor | Any  # or a Dask `Client`, which is an extra
+    checkpoint: str | os.PathLike[str] | None
+
+
+_HELP = {
+    "solver": '"auto", another name such as "newton" or "lbfgs", one of `jaxmap.solvers`, or an optax optimiser.',
+    "tolerance": "the distance left to the mode, in posterior standard deviations: 1e-3, or 1e-2 in float32.",
+    "max_steps": "for each start. By default, 5,000 for a search and as many for Newton's method after it.",
+    "init": "values for all or some of the parameters, shared or leading with the problem axes; or a function of data.",
+    "seed": "for the points of starts=n, and for annealing.",
+    "fixed": 'name to value, for parameters or elements such as "w[1]" that are to be held still.',
+    "jacobian": "True gives the mode in unconstrained (log and logit) space.",
+    "dtype": '"float64", or "float32", which settles in float64 whatever it cannot verify.',
+    "starts": "a count, or a list of starts like init. The highest mode wins.",
+    "rows": "the entries that a mask shortens, where their shapes leave that open.",
+    "errors": '"none" skips the standard errors. "auto" does so above 3,000 parameters.',
+    "progress": "True or False. By default a bar appears after one second, on a terminal or in a notebook.",
+    "devices": "a JAX device or a list of them. By default, all the local ones.",
+    "executor": "a Dask Client or a concurrent.futures executor, whose workers fit the chunks.",
+    "checkpoint": "a folder that keeps finished chunks to resume from, and holds large results.",
+}
+
+
+def documented(options: type) -> Callable[[Call], Call]:
+    """Adds these options to a function's docstring, for `help`."""
+
+    def add(function: Call) -> Call:
+        lines = [f"    {name}: {_HELP[name]}" for name in options.__annotations__]
+        function.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or ""), "", "Options:", *lines])
+        return function
+
+    return add
 
 
 @dataclass(frozen=True, eq=False)
 class Options:
-    """Described in docs/reference.md."""
+    """`FitOptions` with their defaults. `parse` gives each its one form."""
 
-    solver: Any = "auto"
-    dtype: Any = "float64"
-    tolerance: Any = None
+    solver: SolverName | Solver | optax.GradientTransformation = "auto"
+    dtype: np.dtype = FLOAT64
+    tolerance: float = None  # type: ignore[assignment]
     max_steps: int | None = None
-    init: Any = None
-    starts: Any = 1
+    init: Params = None
+    starts: int | Sequence[Params] = 1
     seed: int = 0
-    fixed: Any = None
-    rows: Any = None
+    fixed: Params = None
+    rows: Sequence[str] | None = None
     jacobian: bool = False
     errors: str = "auto"
     progress: bool | None = None
-    devices: Any = None
-    executor: Any = None
-    checkpoint: Any = None
+    devices: Sequence[Device] | None = None
+    executor: Executor | Any = None
+    checkpoint: str | os.PathLike[str] | None = None
 
     @classmethod
-    def parse(cls, given: dict[str, Any]) -> "Options":
+    def parse(cls, given: Mapping[str, Any]) -> "Options":
         known = [field.name for field in fields(cls)]
         for name in given.keys() - known:
             raise TypeError(f"Unknown option {name!r}. {choices(name, known)}")
@@ -45,7 +107,7 @@ class Options:
         rows = [values["rows"]] if isinstance(values["rows"], str) else values["rows"]
         options = replace(cls(**given), dtype=dtype, tolerance=tolerance, devices=devices, rows=rows)
 
-        starts = options.starts
+        starts: Any = options.starts
         listed = isinstance(starts, list | tuple) or np.ndim(starts) > 0
         rules = {
             "tolerance": (isinstance(tolerance, numbers.Real) and 0 < float(tolerance) < math.inf, "a positive number"),

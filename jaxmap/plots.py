@@ -3,17 +3,18 @@
 import io
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib
 import matplotlib.figure
 import numpy as np
 
-from jaxmap.curves import LARGEST, Curves
+from jaxmap.base.types import Function
 from jaxmap.result import Result
+from jaxmap.results.curves import LARGEST, Curves
+from jaxmap.results.summary import labels_of, sample_of_modes
 from jaxmap.status import Status
-from jaxmap.summary import labels_of, sample_of_modes
 
 _GOOD, _BAD, _INK = "#2a6fb0", "#c8502c", "#333333"
 _COLUMNS, _MOST_PARAMETERS, _MOST_POINTS = 4, 24, 1000
@@ -57,7 +58,7 @@ def parameters(result: Result) -> Figure:
         half = max(half * (1 + 1e-9), 1e-6 * abs(middle)) or 0.5
         axes.hist(shown, min(40, max(5, math.isqrt(len(shown)))), range=(middle - half, middle + half), color=_GOOD)
         beyond = len(modes) - len(shown)
-        axes.set_title(name + f" ({beyond:,} off the scale)" * bool(beyond), size=10, parse_math=False)
+        axes.set_title(f"{name} ({beyond:,} off the scale)" if beyond else name, size=10, parse_math=False)
     return figure
 
 
@@ -67,7 +68,7 @@ def fits(
     *,
     count: int = 4,
     x: str | None = None,
-    predict: Callable[[Any, Any], Any] | None = None,
+    predict: Function | None = None,
     observed: str | None = None,
 ) -> Figure:
     """Data against the fitted mean, with its 95% band.
@@ -91,8 +92,11 @@ def fits(
         axes.plot(curve.x[::step], curve.y[::step], "o", color=_INK, markersize=3)
         axes.set_xscale("log" if curve.logarithmic else "linear")
         name = "".join(c if c.isprintable() else " " for c in ", ".join(map(str, labels)))
-        title = (name if len(name) <= 30 else name[:29] + "…") + f"\n{status.name.lower()}" * bool(status)
-        title += f"\n{curve.off_the_scale:,} off the scale" * bool(curve.off_the_scale)
+        title = name if len(name) <= 30 else name[:29] + "…"
+        if status != Status.CONVERGED:
+            title += f"\n{status.name.lower()}"
+        if curve.off_the_scale:
+            title += f"\n{curve.off_the_scale:,} off the scale"
         axes.set_title(title, size=10, parse_math=False)
         axes.set_xlabel(curve.x_name, parse_math=False)
         axes.set_ylabel(curves.y_name, parse_math=False)

@@ -7,23 +7,31 @@ A prior brings its own support, so `{"k": Gamma(3, 2)}` needs no constraint.
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy import special, stats
 
 from jaxmap import constraints
+from jaxmap.base.names import broadcast, look_up, look_up_variable
+from jaxmap.base.overrides import inherits, require_decorated
+from jaxmap.base.types import Data, Params, Shape
 from jaxmap.constraints import Constraint
-from jaxmap.names import look_up_variable
 
 
 @dataclass(frozen=True, eq=False)
 class Prior:
-    """The base class. A prior lists its arguments as fields, and `logpdf` receives their values in that order."""
+    """The base class. A prior lists its arguments as fields, and `logpdf` receives their values in that order.
+
+    A subclass gives `logpdf`, and any `support` and `marginal`. docs/extending.md has an example.
+    """
 
     positive_arguments: ClassVar[tuple[str, ...]] = ("scale",)
+    has_kink: ClassVar[bool] = False  # if so, it has `kink` and `smooth_log_density`
 
     def __post_init__(self) -> None:
+        require_decorated(self)
         for name, value in self.arguments().items():
             if isinstance(value, int | float | list | tuple | np.ndarray | np.number):
                 rule = "positive and finite" if name in self.positive_arguments else "finite"
@@ -44,16 +52,42 @@ class Prior:
         """Each element's distribution, with SciPy's `cdf` and `ppf`, over which to spread starts. Or else `None`."""
         return None
 
+    @property
+    def has_marginal(self) -> bool:
+        return not inherits(self, Prior, ["marginal"])
+
+    def kink(self, shape: Shape, data: Data) -> tuple[Array, Array]:
+        """For each element, the weight and the centre of the term -weight |x - centre| in the log density."""
+        raise NotImplementedError
+
+    def terms(self, x: Array, params: Params, data: Data) -> Array:
+        """The log density of each element or, if they are not independent, of all."""
+        if not inherits(self, Prior, ["log_density"]):
+            return self.log_density(x, params, data)
+        return self.logpdf(x, *self._values(params, data).values())
+
+    def _values(self, params: Params, data: Data | None) -> dict[str, Array]:
+        return {name: look_up_variable(value, params, data or {}) for name, value in self.arguments().items()}
+
+    def smooth_log_density(self, x: Array, params: Params, data: Data) -> Array:
+        """`log_density` without that term."""
+        return self.log_density(x, params, data)
+
     def log_density(self, x: Any, params: Any = None, data: Any = None) -> Array:
         """The log density of `x`, summed over its elements. Named arguments come from `params` and `data`."""
-        x = jnp.asarray(x, float)
-        values = {name: look_up_variable(value, params, data or {}) for name, value in self.arguments().items()}
+        x, values = jnp.asarray(x, float), self._values(params, data)
         terms = self.logpdf(x, *values.values())
         if terms.size > x.size:
             shapes = {name: value.shape for name, value in values.items()}
             raise ValueError(f"{type(self).__name__}'s arguments {shapes} are larger than its parameter {x.shape}.")
         valid = [jnp.all(values[name] > 0) for name in self.positive_arguments if name in values]
         return jnp.sum(terms) + jnp.where(jnp.all(jnp.array(valid)), 0.0, jnp.nan)
+
+
+def _beside(centre: Array, side: int) -> Array:
+    """A rounding error away."""
+    limits = jnp.finfo(centre.dtype)
+    return centre + side * (2 * limits.eps * jnp.abs(centre) + limits.tiny**0.25)
 
 
 def _scipy() -> Any:
@@ -156,9 +190,29 @@ class Laplace(Prior):
 
     loc: Any = 0.0
     scale: Any = 1.0
+    has_kink = True
 
     def logpdf(self, x: Array, *arguments: Array) -> Array:
         return stats.laplace.logpdf(x, *arguments)
+
+    @property
+    def _is_plain(self) -> bool:
+        return inherits(self, Laplace, ["logpdf", "log_density"])
+
+    def kink(self, shape: Shape, data: Data) -> tuple[Array, Array]:
+        """The weight is half the jump in the slope. That of a subclass is measured, and its smooth part cancels."""
+        centre = broadcast(look_up(self.loc, None, data), shape, "Laplace's loc")
+        if self._is_plain:
+            return 1 / broadcast(look_up_variable(self.scale, None, data), shape, "Laplace's scale"), centre
+        slope = jax.grad(lambda x: self.log_density(x, None, data))
+        return (slope(_beside(centre, -1)) - slope(_beside(centre, 1))) / 2, centre
+
+    def smooth_log_density(self, x: Array, params: Params, data: Data) -> Array:
+        weight, centre = self.kink(x.shape, data)
+        if self._is_plain:
+            return self.log_density(centre, params, data)
+        x = x + jnp.where(x == centre, _beside(centre, 1) - centre, 0)  # so that both kinks show the same side
+        return self.log_density(x, params, data) + jnp.sum(weight * jnp.abs(x - centre))
 
     def marginal(self, *arguments: np.ndarray) -> Any:
         return _scipy().laplace(*arguments)

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxmap import plots
-from jaxmap.curves import has_mean
-from jaxmap.files import written_whole
+from jaxmap.base.files import written_whole
 from jaxmap.inference.empirical_bayes import EmpiricalBayesResult
 from jaxmap.result import Result
+from jaxmap.results.curves import has_mean
+from jaxmap.results.summary import as_html
 from jaxmap.status import Status
-from jaxmap.summary import as_html
 
 _HEAD = """<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -49,9 +49,8 @@ def write_report(
         sections.append(("Worst fits", worst, plots.fits(result, "worst")))
     if has_mean(result) and sum(counts) < len(result.flat.status):
         sections.append(("Failed fits", "A line shows where the search stopped.", plots.fits(result, "failed")))
-    missing = ["Curves are drawn for a fresh result whose model uses one of jaxmap.likelihoods."] * (
-        not has_mean(result)
-    )
+    why = "Curves are drawn for a fresh result whose model uses one of jaxmap.likelihoods."
+    missing = [] if has_mean(result) else [why]
     heading = html.escape(title)
     page = [_HEAD, f"<title>{heading}</title></head><body><h1>{heading}</h1>", as_html([*notes]), fitted._repr_html_()]
     page += [f"<h2>{name}</h2><p>{text}</p><figure>{figure._repr_svg_()}</figure>" for name, text, figure in sections]

@@ -12,14 +12,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmap import archive, uncertainty
+from jaxmap.base.precision import FLOAT64
+from jaxmap.base.types import Function
 from jaxmap.data.batch import Batch
 from jaxmap.data.fingerprints import Fingerprints
+from jaxmap.jobs import archive, entries_read
 from jaxmap.model import Model
 from jaxmap.objective.coordinates import Layout
+from jaxmap.results import uncertainty
+from jaxmap.results.summary import as_html, as_text, describe
 from jaxmap.solvers.answer import Answer
 from jaxmap.status import NoEvidence, Status
-from jaxmap.summary import as_html, as_text, describe
 
 _FRAMES = ("pandas", "polars")
 
@@ -78,7 +81,7 @@ class Result:
 
     @property
     def at_bound(self) -> Any:
-        """Which parameters lie on an edge or a kink. The others' errors are conditional on them."""
+        """Which parameters lie on a bound or a kink. The others' errors are conditional on them."""
         return self._tree(self.flat.at_bound)
 
     @property
@@ -142,11 +145,11 @@ class Result:
         low, high = uncertainty.interval(self.flat, self.ends, level)
         return self._tree(low), self._tree(high)
 
-    def derive(self, fn: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    def derive(self, fn: Function) -> tuple[Any, Any]:
         """`(values, errors)` of `fn(params, data)` for each problem, by the delta method."""
         if self.batch is None or self.fingerprints is None:
             raise ValueError("derive needs the data, which a stored result does not hold. Call it on a fresh result.")
-        reads = uncertainty.entries_read(self.batch, self.layout, fn)
+        reads = entries_read(self.batch, fn, self.layout.example(FLOAT64))
         self.fingerprints.require_unchanged(reads)
         for name in sorted(self.batch.rows.unsure.intersection(reads)) if self.batch.rows else ():
             raise ValueError(

@@ -1,10 +1,17 @@
-"""The examples in the README and the docs run, and their assertions hold."""
+"""The examples in the README, the docs and the docstrings run, and their assertions hold."""
 
+import doctest
 import re
+import tempfile
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
+import jaxmap
+from jaxmap.options import FitOptions, Options
 from tests.conftest import slow_but
 
 ROOT = Path(__file__).parents[1]
@@ -18,3 +25,20 @@ def test_examples(page):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
     assert "assert " in code
     exec(compile(code, page.name, "exec"), {})
+
+
+CALLS = ["fit", "fit_batch", "fit_groups", "empirical_bayes", "mode", "from_numpyro", "load", "Model"]
+
+
+@pytest.mark.parametrize("name", slow_but(CALLS, "fit", "load", "Model"))
+def test_the_example_in_a_docstring(name):
+    names = {"jaxmap": jaxmap, "jax": jax, "jnp": jnp, "np": np, "tempfile": tempfile, "Path": Path}
+    example = doctest.DocTestParser().get_doctest(getattr(jaxmap, name).__doc__, names, name, None, None)
+    failed, tried = doctest.DocTestRunner().run(example)
+    assert tried and not failed
+
+
+def test_every_option_is_typed_and_explained():
+    assert set(FitOptions.__annotations__) == set(vars(Options()))
+    reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
+    assert all(f"    {name}: " in jaxmap.fit.__doc__ and f"`{name}`" in reference for name in vars(Options()))

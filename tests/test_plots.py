@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose
 
 import jaxmap
 from jaxmap import likelihoods, plots
-from jaxmap.curves import Curves
 from jaxmap.report import write_report
+from jaxmap.results.curves import Curves
 
 T = np.array([1.0, 2.0, 4.0])
 TABLE = {"id": np.repeat(["<b>", "good", "lost", "poor"], 3), "t": np.tile(T, 4)}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from jaxmap.names import choices
+from jaxmap.base.names import choices
 from jaxmap.options import Options
 
 _OPTIONS = [f.name for f in fields(Options) if f.name not in ("devices", "executor")] + ["quadrature"]

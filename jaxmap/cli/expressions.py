@@ -17,8 +17,8 @@ import jax.numpy as jnp
 from jax.scipy import special
 
 from jaxmap import bases
+from jaxmap.base.names import choices, look_up
 from jaxmap.cli.cells import DATE, DAYS, TIME
-from jaxmap.names import choices, look_up
 
 MOST_CHARACTERS, MOST_LEVELS, MOST_TERMS = 4000, 100, 1000
 _TOKEN = re.compile(

@@ -14,9 +14,9 @@ from jaxmap.cli.formulas import Formula, parse_constraint
 from jaxmap.cli.output import FORMATS, write_table
 from jaxmap.cli.reading import read_table
 from jaxmap.cli.user_models import import_model
-from jaxmap.engine.job import Job
-from jaxmap.fitting import result_of
 from jaxmap.inference.empirical_bayes import EmpiricalBayesResult, learn_from
+from jaxmap.inference.fitting import result_of
+from jaxmap.jobs import fit_problems
 from jaxmap.model import Model
 from jaxmap.options import Options
 from jaxmap.result import Result
@@ -57,7 +57,7 @@ def fit(arguments: argparse.Namespace) -> bool:
         if learn:
             fitted: Result | EmpiricalBayesResult = learn_from(model, table.batch, None, learn, nodes, parsed)
         else:
-            fitted = result_of(Job(model, table.batch, parsed), covariance=bool(arguments.report))
+            fitted = result_of(fit_problems(model, table.batch, parsed, covariance=bool(arguments.report)))
         result = fitted if isinstance(fitted, Result) else fitted.fit
         write_table(result, table.labels, output)
         print(*table.notes, "", fitted.summary(), "", f"Wrote {output}", sep="\n")

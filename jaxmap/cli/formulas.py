@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from jaxmap import constraints, likelihoods, priors
+from jaxmap.base.names import choices
+from jaxmap.base.precision import FLOAT64, precision
 from jaxmap.cli.expressions import FUNCTIONS, Expression, parse, split_at_tilde
-from jaxmap.compiler.runtime import precision
 from jaxmap.constraints import Constraint
 from jaxmap.data.entries import as_numbers
-from jaxmap.engine.evaluation import FLOAT64
 from jaxmap.model import Model
-from jaxmap.names import choices
 
 
 def _classes(module: Any, base: type) -> dict[str, Any]:

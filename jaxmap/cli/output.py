@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from jaxmap.engine.devices import core_count
-from jaxmap.files import written_whole
+from jaxmap.base.files import written_whole
+from jaxmap.base.machine import core_count
 from jaxmap.result import Result, distinct_names
 from jaxmap.status import Status
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from jaxmap.base.names import choices
 from jaxmap.cli.expressions import Expression, compared_text
-from jaxmap.names import choices
 
 _SAME = "abs exp sqrt sign log10 log2 ln sin cos tan sinh cosh tanh asin acos atan"
 _EXPIT = "1 / (1 + exp(-{0}))"

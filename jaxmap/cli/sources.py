@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxmap.base.names import choices
 from jaxmap.cli.layout import folded
-from jaxmap.names import choices
 
 VIEW = "source"
 _MOST_COLUMNS = 1000  # past which a row is one list of text, since DuckDB's time grows faster than its columns

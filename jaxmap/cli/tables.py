@@ -12,6 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jaxmap.base.files import disk_array
+from jaxmap.base.machine import core_count, free_memory
 from jaxmap.cli.cells import find_notations
 from jaxmap.cli.faults import require_the_same_titles
 from jaxmap.cli.selection import Request, Selection
@@ -19,9 +21,6 @@ from jaxmap.cli.sources import Notation, Reason, Source
 from jaxmap.cli.stacking import Cells
 from jaxmap.data.batch import Batch
 from jaxmap.data.groups import rows_of_groups
-from jaxmap.engine.answers import free_memory
-from jaxmap.engine.devices import core_count
-from jaxmap.files import disk_array
 
 ROWS_AT_ONCE = 2**18
 _SAMPLE = 2000  # rows from which the notations are first taken

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxmap.base.names import UnknownName, choices
 from jaxmap.data.groups import grouped_batch
-from jaxmap.engine.job import Job
+from jaxmap.jobs import prepare
 from jaxmap.model import Model
-from jaxmap.names import UnknownName, choices
 from jaxmap.options import Options
 
 _ROWS = 61  # of the stand-in table
@@ -44,11 +44,11 @@ def columns_read(
     while True:
         table = {name: np.zeros(_ROWS, bool if flag else int) for name, flag in (flags | {"": False}).items()}
         try:
-            job = Job(model, grouped_batch(table, "", shared, per_group), Options.parse({}))
+            plan = prepare(model, grouped_batch(table, "", shared, per_group), Options.parse({}))
         except UnknownName as error:
             name = str(error.name)
             if (heading := find(name)) and name in flags:
                 raise
             flags[name] = offered[heading]
         else:
-            return [name for name in flags if name in job.fitters[0].needs]
+            return [name for name in flags if name in plan.fitters[0].needs]

@@ -20,9 +20,9 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
+from jaxmap.base.precision import require_own_process
 from jaxmap.compiler.closures import reachable_state, reaches_jit
 from jaxmap.compiler.graphs import JAX_FOLDER, equations, inner_graphs
-from jaxmap.compiler.runtime import require_own_process
 
 Made = TypeVar("Made")
 _MOST_MARKS = 10_000  # that an era keeps, so that its memory is bounded

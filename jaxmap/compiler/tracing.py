@@ -103,8 +103,8 @@ def is_traced(value: Any) -> bool:
 def marked(functions: Any, **marks: Any) -> Any:
     """A pytree of traced functions, to be replayed as these fields of their graphs say."""
 
-    def one(function: Traced) -> Traced:
-        return Traced(function.constants, replace(function.graph, **marks))
+    def one(leaf: Any) -> Any:
+        return Traced(leaf.constants, replace(leaf.graph, **marks)) if is_traced(leaf) else leaf
 
     return jax.tree.map(one, functions, is_leaf=is_traced)
 

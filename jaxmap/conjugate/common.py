@@ -71,13 +71,13 @@ def pack(
         array = array if np.all(known) else np.where(known, array, np.nan)
         return np.broadcast_to(array, (*shape, *axes)).reshape(count, *axes)
 
-    edge = np.asarray(at_bound) & good[..., None] if np.any(at_bound) else False
-    known = good[..., None] & ~np.asarray(edge)
+    is_bound = np.asarray(at_bound) & good[..., None] if np.any(at_bound) else False
+    known = good[..., None] & ~np.asarray(is_bound)
     flat = Answer(
         params=rows(modes, ~lost[..., None], size),
         std_errors=rows(np.sqrt(np.diagonal(covariance, axis1=-2, axis2=-1)), known, size),
         covariance=rows(covariance, known[..., None] & known[..., None, :], size, size),
-        at_bound=rows(edge, True, size),
+        at_bound=rows(is_bound, True, size),
         log_likelihood=rows(log_likelihood, ~lost),
         log_posterior=rows(log_likelihood + log_prior, ~lost),
         objective=None,

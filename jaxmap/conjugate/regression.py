@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxmap.base.machine import core_count
 from jaxmap.conjugate.common import LOG_TWO_PI, argument, numbers, pack, statuses
 from jaxmap.conjugate.scales import learn_scales
-from jaxmap.engine.devices import core_count
 from jaxmap.result import Result
 from jaxmap.status import Status
 

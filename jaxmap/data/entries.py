@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmap.data.stored import StoredArray, is_stored, loaded, with_nan
+from jaxmap.base.masked import loaded, with_nan
+from jaxmap.data.stored import StoredArray, is_stored
 
 
 def as_columns(given: Any, role: str) -> dict[str, Any]:

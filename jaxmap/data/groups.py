@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmap.base.names import choices
 from jaxmap.data.batch import Batch, Ids, Rows, as_index
 from jaxmap.data.entries import as_columns, as_entries, as_numbers, require_distinct
-from jaxmap.names import choices
 
 
 def grouped_batch(table: Any, by: str | Iterable[str], shared: Any, per_group: str | Iterable[str]) -> Batch:

@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmap.base.masked import loaded
 from jaxmap.data.batch import Batch, Ids, Rows, as_index, take
 from jaxmap.data.entries import as_flags
-from jaxmap.data.stored import StoredArray, is_stored, loaded
+from jaxmap.data.stored import StoredArray, is_stored
 
 _FLAGS_AT_ONCE = 2**22
 

@@ -1,1 +1,8 @@
-"""Running many problems: lanes within a chunk, and chunks over workers."""
+"""One chunk of problems on one device. Above `jobs`, only these names are used, to write a program for a `Plan`."""
+
+from jaxmap.engine.embedded import Embedded, embed
+from jaxmap.engine.fitter import Chunk, Fitter
+from jaxmap.engine.lanes import map_tiles
+from jaxmap.engine.sizing import Sizes
+
+__all__ = ["Chunk", "Embedded", "Fitter", "Sizes", "embed", "map_tiles"]

@@ -8,17 +8,18 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmap.base.precision import precision
+from jaxmap.base.types import Device
 from jaxmap.compiler import xla
 from jaxmap.compiler.padding import ROW_COUNT
 from jaxmap.compiler.routes import DISAGREES, TuningFault
-from jaxmap.compiler.runtime import precision
 from jaxmap.compiler.tracing import marked
 from jaxmap.engine.feed import Feed
 from jaxmap.engine.kernels import Kernel
 from jaxmap.engine.program import Common, Inputs
 from jaxmap.objective.posterior import Posterior, Tracer
 from jaxmap.objective.problem import Problem
-from jaxmap.objective.witness import NUDGES, Expected, Witness, in_the_box, judge
+from jaxmap.objective.readout import NUDGES, Expected, Readout, in_the_box, judge
 from jaxmap.solvers.answer import Answer
 from jaxmap.status import Status
 
@@ -34,13 +35,13 @@ class Checker:
     """
 
     def __init__(
-        self, feed: Feed, posterior: Posterior, trace: Callable[[Tracer], Posterior] | None, device: Any
+        self, feed: Feed, posterior: Posterior, trace: Callable[[Tracer], Posterior] | None, device: Device
     ) -> None:
         self.feed, self.posterior, self.trace, self.device = feed, posterior, trace, device
         self._lock = threading.Lock()
         self._references: dict[Any, tuple[Posterior, Any]] = {}
 
-    def fit(self, kernel: Kernel, common: Common, inputs: Inputs, answer: Answer, witness: Witness) -> bool:
+    def fit(self, kernel: Kernel, common: Common, inputs: Inputs, answer: Answer, readout: Readout) -> bool:
         """Where some problems converged and, for the sake of those that did not, where they began.
 
         The end of a failed fit is no place to compare, since rounding may be all that is left there.
@@ -48,12 +49,12 @@ class Checker:
         converged = answer.status == Status.CONVERGED
         good, failed = self.sample(inputs.data, converged, answer.status != Status.NON_FINITE)
         compare = functools.partial(self.compare, in_the_box, common.posterior.is_guarded, common.shared)
-        judged = compare(inputs.data, inputs.start, witness, good)
+        judged = compare(inputs.data, inputs.start, readout, good)
         if len(failed) or len(converged) >= _MANY:
             rows = np.concatenate([good, failed])
             few = jax.tree.map(lambda a: a[rows], inputs)._replace(max_steps=np.zeros(len(rows), np.int32))
-            _, witness = kernel.witnessed(common._replace(search_steps=np.int32(0)), few)
-            judged |= compare(few.data, few.start, witness, np.arange(len(rows)))
+            _, readout = kernel.with_readout(common._replace(search_steps=np.int32(0)), few)
+            judged |= compare(few.data, few.start, readout, np.arange(len(rows)))
         return judged
 
     def sample(self, data: dict[str, np.ndarray], good: np.ndarray, usable: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -72,7 +73,7 @@ class Checker:
         shared: dict[str, Any],
         data: dict[str, np.ndarray],
         starts: np.ndarray,
-        witness: Witness,
+        readout: Readout,
         rows: np.ndarray,
     ) -> bool:
         """Raises `TuningFault`, or says whether these rows of a chunk were enough to judge its program."""
@@ -86,7 +87,7 @@ class Checker:
                 expected_at = functools.partial(
                     self._expected, quantities, guarded, length, entries, starts[row].astype(feed.dtype)
                 )
-                seen = jax.tree.map(lambda a, row=row: a[row], witness)
+                seen = jax.tree.map(lambda a, row=row: a[row], readout)
                 has_nan = np.isnan(seen.value) and any(np.isnan(np.asarray(a)).any() for a in entries.values())
                 wrong, finite = judge(seen, expected_at, 0, has_nan, np)
                 if wrong and judge(seen, expected_at, NUDGES, has_nan, np)[0]:

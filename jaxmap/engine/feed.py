@@ -1,6 +1,7 @@
 """Joining a part of a batch to compiled code: tracing for its shapes, and handing its arrays over."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
@@ -9,23 +10,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmap.base.names import UnknownName, choices
+from jaxmap.base.precision import precision
+from jaxmap.base.types import Data, Device, Function, Params
 from jaxmap.compiler.indices import nan_unless
 from jaxmap.compiler.padding import ROW_COUNT, RowsMix, trace_padded
-from jaxmap.compiler.runtime import precision
 from jaxmap.compiler.snapshots import Snapshot
 from jaxmap.compiler.tracing import Traced, trace
 from jaxmap.data.batch import Batch, Form, Part
 from jaxmap.engine.sizing import Sizes, choose_sizes
-from jaxmap.names import UnknownName, choices
-from jaxmap.objective.posterior import Tracer
+from jaxmap.model import Model
+from jaxmap.objective.posterior import Posterior, Tracer, trace_posterior
+from jaxmap.objective.support import Support
+from jaxmap.solvers import Solver
 
 Built = TypeVar("Built")
+# How JAX, or a model, refuses the types or the shapes with which it is traced.
+REFUSALS = TypeError, ValueError, IndexError, ZeroDivisionError, AssertionError, NotImplementedError
 
 
 class Feed:
     """The entries of a part, in the types in which some traced functions take them."""
 
-    def __init__(self, form: Form, dtype: np.dtype, integers: Collection[str], snapshot: Snapshot) -> None:
+    def __init__(self, form: Form, dtype: np.dtype, integers: frozenset[str], snapshot: Snapshot) -> None:
         self.form, self.dtype, self.integers, self._snapshot = form, dtype, integers, snapshot
         # Whole numbers that are stored as floats, as they are once one is missing, travel as such.
         self.codes = [name for name in sorted(integers) if form.examples[name].dtype.kind == "f"]
@@ -42,7 +49,7 @@ class Feed:
         """For those of the part's problems that have so many real rows."""
         return self.like(self.form.unpadded(length))
 
-    def trace(self, function: Callable[[Any, Any], Any], params: Any) -> Traced:
+    def trace(self, function: Function, params: Params) -> Traced:
         form, snapshot = self.form, self._snapshot
         function = _with_codes(function, self.codes) if self.codes else function
         try:
@@ -67,7 +74,7 @@ class Feed:
         counts = {} if self.form.shortest is None else {ROW_COUNT: jax.ShapeDtypeStruct((), np.int32)}
         return {name: self.examples[name] for name in reads if name not in (*self.form.shared, ROW_COUNT)} | counts
 
-    def sizes(self, functions: list[Traced], size: int, device: Any) -> Sizes:
+    def sizes(self, functions: list[Traced], size: int, device: Device) -> Sizes:
         own = self.own({name for function in functions for name in function.graph.reads})
         return choose_sizes(functions, size, sum(math.prod(a.shape) for a in own.values()), self.form.count, device)
 
@@ -80,42 +87,63 @@ def _working_type(stored: np.dtype, dtype: np.dtype, integer: bool) -> np.dtype:
     return stored if stored == np.bool_ else dtype
 
 
-def _with_codes(function: Callable[[Any, Any], Any], names: list[str]) -> Callable[[Any, Any], Any]:
+def _with_codes(function: Function, names: list[str]) -> Function:
     """A function that sees these entries as integers, and is NaN if one holds anything else."""
 
-    def with_integers(params: Any, data: Any) -> Any:
+    def with_integers(params: Params, data: Data) -> Any:
         codes = {name: data[name].astype(int) for name in names}
-        return nan_unless([jnp.all(data[name] == codes[name]) for name in names], function(params, data | codes))
+        return nan_unless([jnp.all(data[name] == codes[name]) for name in names], function(params, {**data, **codes}))
 
     return with_integers
 
 
-def build(form: Form, dtype: np.dtype, params: Any, make: Callable[[Tracer], Built]) -> tuple[Feed, Built]:
-    """Trace with whole numbers as floats, so that they cannot overflow, but for those that must be integers."""
+def build(
+    form: Form, dtype: np.dtype, params: Params, make: Callable[[Tracer], Built], integers: frozenset[str] | None = None
+) -> tuple[Feed, Built]:
+    """`make` of a tracer for a part. If the `integers` are not yet known, they are the fewest with which it runs.
+
+    Other whole numbers are floats, so that they cannot overflow. JAX tells that an index must be an integer only by
+    refusing a float, and does not say which entry that came from.
+    """
     snapshot = Snapshot(make)
 
-    def attempt(integers: set[str]) -> tuple[Feed, Built]:
+    def trace_with(integers: frozenset[str]) -> tuple[Feed, Built]:
         feed = Feed(form, dtype, integers, snapshot)
         return feed, make(lambda function: feed.trace(function, params))
 
-    def first_that_runs(guesses: list[set[str]]) -> tuple[Feed, Built] | None:
-        for guess in guesses:
-            with contextlib.suppress(Exception):
-                return attempt(guess)
+    def unless_refused(integers: frozenset[str]) -> tuple[Feed, Built] | None:
+        with contextlib.suppress(*REFUSALS):
+            return trace_with(integers)
         return None
 
-    whole = {name for name, example in form.examples.items() if jnp.issubdtype(example.dtype, jnp.integer)}
-    real = sorted(name for name, example in form.examples.items() if jnp.issubdtype(example.dtype, jnp.floating))
+    if integers is not None:
+        return trace_with(integers)
+    whole, real = (_entries_of_kind(form, kind) for kind in (jnp.integer, jnp.floating))
+    if whole and (as_floats := unless_refused(frozenset())):
+        return as_floats
     try:
-        built = (first_that_runs([set()]) if whole else None) or attempt(whole)
-    except Exception as error:  # any that is not about types is raised again
-        with_codes = [whole | {name} for name in real] + [whole.union(real)]
-        if "integer" not in str(error) or (found := first_that_runs(with_codes)) is None:
+        built = trace_with(whole)
+    except REFUSALS as error:  # codes are stored as floats once one is missing
+        with_codes = [whole | {name} for name in sorted(real)] + [whole | real]
+        found = next(filter(None, map(unless_refused, with_codes)), None) if "integer" in str(error) else None
+        if found is None:
             raise
         built = found
     for name in sorted(built[0].integers) if len(built[0].integers) > 1 else ():
-        built = first_that_runs([set(built[0].integers) - {name}]) or built
+        built = unless_refused(built[0].integers - {name}) or built
     return built
+
+
+def _entries_of_kind(form: Form, kind: type) -> frozenset[str]:
+    return frozenset(name for name, example in form.examples.items() if jnp.issubdtype(example.dtype, kind))
+
+
+def trace_model(
+    model: Model, support: Support, solver: Solver | None, form: Form, dtype: np.dtype,
+    integers: frozenset[str] | None = None,
+) -> tuple[Feed, Posterior]:  # fmt: skip
+    make = functools.partial(trace_posterior, model, support, solver.traced_update if solver else None)
+    return build(form, dtype, support.layout.example(dtype), make, integers)
 
 
 def for_each_part(batch: Batch, make: Callable[[Part], Built], *, plain: bool) -> list[tuple[Part, Built | None]]:
@@ -129,11 +157,9 @@ def for_each_part(batch: Batch, make: Callable[[Part], Built], *, plain: bool) -
         for part in parts:
             try:
                 built.append((part, make(part)))
-            except RowsMix:
-                raise
-            except Exception as error:
-                too_few = isinstance(error, IndexError | ZeroDivisionError) or part.width < 2
-                if not built or not too_few:
+            except REFUSALS as error:
+                has_too_few_rows = isinstance(error, IndexError | ZeroDivisionError) or part.width < 2
+                if not built or not has_too_few_rows:
                     raise
                 built.append((part, None))
         return built

@@ -10,13 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmap.base.precision import precision
+from jaxmap.base.types import Device
 from jaxmap.compiler import xla
 from jaxmap.compiler.routes import TuningFault
-from jaxmap.compiler.runtime import precision
 from jaxmap.engine.sizing import Sizes
 from jaxmap.engine.transfers import filled, to_device, to_host
 
-# Given a call's outputs and witness, it raises `TuningFault` or says whether it could judge them.
+# Given a call's outputs and readout, it raises `TuningFault` or says whether it could judge them.
 Check = Callable[[Any, Any], bool]
 _BRIEF_ELEMENTS = 10_000  # a lone problem with fewer is over long before it has compiled
 _lookup = threading.Lock()
@@ -25,24 +26,24 @@ _lookup = threading.Lock()
 class Kernel:
     """`program(common, inputs, count)` on one device. It compiles on first use, and threads may share it.
 
-    `inputs` gives the shape and type of one problem's arrays. The program returns its outputs and a witness, which
-    is read only to check it. Both have a row for each problem.
+    `inputs` gives the shape and type of one problem's arrays. The program returns its outputs and a readout, which
+    is read only to check or audit it. Both have a row for each problem.
     """
 
-    def __init__(self, program: Any, inputs: Any, dtype: np.dtype, device: Any) -> None:
+    def __init__(self, program: Any, inputs: Any, dtype: np.dtype, device: Device) -> None:
         self.program, self.inputs, self.dtype, self.device = program, inputs, dtype, device
         self._slots = weakref.WeakValueDictionary[Sizes, _Slot]()  # weak, so that the cache can drop them
 
     def __call__(self, common: Any, inputs: Any, check: Check | None) -> Any:
         """The outputs. Until the program has passed a `check`, each call's outputs wait for one."""
-        return self._checked(common, inputs, check, witnessed=False)[0]
+        return self._checked(common, inputs, check, with_readout=False)[0]
 
-    def witnessed(self, common: Any, inputs: Any, check: Check | None = None) -> tuple[Any, Any]:
-        """The outputs and the witness."""
-        return self._checked(common, inputs, check, witnessed=True)
+    def with_readout(self, common: Any, inputs: Any, check: Check | None = None) -> tuple[Any, Any]:
+        """The outputs and the readout."""
+        return self._checked(common, inputs, check, with_readout=True)
 
-    def _checked(self, common: Any, inputs: Any, check: Check | None, witnessed: bool) -> tuple[Any, Any]:
-        slot, found = self._call(common, inputs, lambda slot: witnessed or (bool(check) and not slot.checked))
+    def _checked(self, common: Any, inputs: Any, check: Check | None, with_readout: bool) -> tuple[Any, Any]:
+        slot, found = self._call(common, inputs, lambda slot: with_readout or (bool(check) and not slot.checked))
         if check and not slot.checked:
             with slot.checking:
                 if not slot.checked and slot.fault is None:
@@ -53,7 +54,7 @@ class Kernel:
             slot.require_sound()
         return found
 
-    def _call(self, common: Any, inputs: Any, witnessed: Callable[["_Slot"], bool]) -> tuple["_Slot", Any]:
+    def _call(self, common: Any, inputs: Any, with_readout: Callable[["_Slot"], bool]) -> tuple["_Slot", Any]:
         """If the device runs out of memory, this call and all later ones go on with half the lanes."""
         while True:
             program = self.program
@@ -62,7 +63,7 @@ class Kernel:
                     slot = self._slots.get(program.sizes) or self._compiled(program, common)
                     self._slots[program.sizes] = slot
                     slot.require_sound()
-                    return slot, self._run_all(slot.executable, program.sizes, common, inputs, witnessed(slot))
+                    return slot, self._run_all(slot.executable, program.sizes, common, inputs, with_readout(slot))
             except jax.errors.JaxRuntimeError as error:
                 if not _is_out_of_memory(error):
                     raise
@@ -73,15 +74,15 @@ class Kernel:
     def shapes(self, sizes: Sizes) -> Any:
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct((sizes.capacity, *a.shape), a.dtype), self.inputs)
 
-    def _run_all(self, executable: Any, sizes: Sizes, common: Any, inputs: Any, witnessed: bool) -> Any:
+    def _run_all(self, executable: Any, sizes: Sizes, common: Any, inputs: Any, with_readout: bool) -> Any:
         leaves, (shapes, tree) = jax.tree.leaves(inputs), jax.tree.flatten(self.shapes(sizes))
 
         def run(rows: list[np.ndarray]) -> Any:
             count = len(rows[0])
             with filled(rows, shapes, sizes.lanes, aligned=sizes.on_cpu) as buffers:
                 given = buffers if sizes.on_cpu else to_device(buffers, self.device)
-                outputs, witness = executable(common, jax.tree.unflatten(tree, given), np.int32(count))
-                wanted = outputs, witness if witnessed else None
+                outputs, readout = executable(common, jax.tree.unflatten(tree, given), np.int32(count))
+                wanted = outputs, readout if with_readout else None
                 wanted = wanted if sizes.on_cpu else to_host(wanted, self.device)
                 return jax.tree.map(lambda a: np.asarray(a)[:count], wanted)
 

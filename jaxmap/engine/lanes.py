@@ -11,9 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmap.base.linalg import choose
+from jaxmap.base.types import Function
 from jaxmap.compiler.lanewise import Lanewise
 from jaxmap.compiler.tiles import Tile
-from jaxmap.solvers.linalg import choose
+
+_REFILL = 3  # one lane in so many must be idle before they are refilled, which costs about as much as a step
 
 
 def _one(tree: Any) -> Any:
@@ -60,15 +63,15 @@ def one_by_one(function: Callable[[Any], Any], inputs: Any, count: Array) -> Any
 
 
 def run_lanes(
-    begin: Callable[[Any, Any], Any],
-    step: Callable[[Any, Any], Any],
+    begin: Function,
+    step: Function,
     kept: Sequence[str],
     inputs: Any,
-    seeds: Any,
+    origins: Any,
     count: Array,
     tile: Tile,
 ) -> Any:
-    """Step each problem from `begin(inputs, seed)` until its state is `done`, and return the fields that are `kept`.
+    """Step each problem from `begin(inputs, origin)` until its state is `done`, and return the fields that are `kept`.
 
     Once a third of the lanes have finished, they are handed the next problems. So the cost follows the mean
     number of steps, while most steps gather and scatter nothing.
@@ -86,11 +89,11 @@ def run_lanes(
         return keep(lax.while_loop(lambda state: ~state.done, lambda state: step(row[0], state), begin(*row)))
 
     if tile.lanes == 1:
-        return map_tiles(solve, (inputs, seeds), count, tile)
+        return map_tiles(solve, (inputs, origins), count, tile)
     capacity, lanes = len(jax.tree.leaves(inputs)[0]), tile.lanes
     begin = jax.jit(begin)  # traced once, for its shapes and for the loop
-    state = jax.eval_shape(begin, *_one((inputs, seeds)))
-    begin_all = Lanewise(lambda s, *row: choose(s.done, begin(*row), s), (state, *_one((inputs, seeds))), tile)
+    state = jax.eval_shape(begin, *_one((inputs, origins)))
+    begin_all = Lanewise(lambda s, *row: choose(s.done, begin(*row), s), (state, *_one((inputs, origins))), tile)
     step_all = Lanewise(advance, (state, _one(inputs)), tile)
 
     def refill_and_run(carry: Any) -> Any:
@@ -98,11 +101,11 @@ def run_lanes(
         places = jnp.cumsum(states.done, dtype=jnp.int32)
         ids, queued = jnp.where(states.done, queued + places - 1, ids), queued + places[-1]
         real, rows = ids < count, jnp.minimum(ids, count - 1)
-        given, seed = jax.tree.map(lambda a: tile.enter(a.at[rows].get(mode="promise_in_bounds")), (inputs, seeds))
-        states = begin_all(states, given, seed)
+        given, origin = jax.tree.map(lambda a: tile.enter(a.at[rows].get(mode="promise_in_bounds")), (inputs, origins))
+        states = begin_all(states, given, origin)
         states = states._replace(done=states.done | ~real)
 
-        enough = jnp.where(queued < count, max(1, lanes // 3), lanes)
+        enough = jnp.where(queued < count, max(1, lanes // _REFILL), lanes)
         states = lax.while_loop(lambda s: s.done.sum() < enough, lambda s: step_all(s, given), states)
         finished = jnp.where(states.done & real, ids, capacity)
 

@@ -8,6 +8,11 @@ import numpy as np
 from jaxmap.solvers.answer import Answer
 from jaxmap.status import Status
 
+_VALUE_ULPS, _LEAST_TIE = 64, 0.1  # of the objective's size, and of the root of eps, which is what a mode leaves of it
+_PARAMETER_ULPS = 16
+_APART = 10  # tolerances, from which two modes are distinct
+_USUAL_ERROR = 0.1  # stands in for a standard error that is missing, as on a bound
+
 
 def choose_rows(rows: np.ndarray, chosen: Answer, other: Answer) -> Answer:
     return jax.tree.map(lambda a, b: np.where(rows.reshape(-1, *[1] * (a.ndim - 1)), a, b), *_alike(chosen, other))
@@ -45,19 +50,21 @@ def is_better_failure(new: Answer, old: Answer) -> np.ndarray:
 def _tie(objective: Any) -> np.ndarray:
     """The difference in the objective below which two ends are equally high."""
     eps = np.finfo(objective.dtype).eps
-    return 64 * eps * np.abs(np.nan_to_num(objective)) + 0.1 * np.sqrt(eps)
+    return _VALUE_ULPS * eps * np.abs(np.nan_to_num(objective)) + _LEAST_TIE * np.sqrt(eps)
 
 
 def highest_mode(rivals: list[Answer], tolerance: float) -> Answer:
     """The highest mode, the first on a tie, and the number of distinct modes. Failing any mode, the highest end."""
     best, found = rivals[0], np.zeros(len(rivals[0].status), np.int32)
     for index, rival in enumerate(rivals):
-        is_mode = new = rival.status == Status.CONVERGED
-        for earlier in rivals[:index]:
-            apart = np.abs(rival.params - earlier.params) - 16 * np.spacing(np.abs(rival.params))
-            apart = apart > 10 * tolerance * np.nan_to_num(np.fmin(rival.std_errors, earlier.std_errors), nan=0.1)
-            new = new & (apart.any(1) | (earlier.status != Status.CONVERGED))
-        found += new
+        is_mode = rival.status == Status.CONVERGED
+        found += np.all([is_mode, *(_is_distinct(rival, earlier, tolerance) for earlier in rivals[:index])], 0)
         higher = (rival.objective < best.objective - _tie(best.objective)) | (best.status == Status.NON_FINITE)
         best = choose_rows(np.where(is_mode == (best.status == Status.CONVERGED), higher, is_mode), rival, best)
     return best._replace(modes_found=found)
+
+
+def _is_distinct(rival: Answer, earlier: Answer, tolerance: float) -> np.ndarray:
+    distance = np.abs(rival.params - earlier.params) - _PARAMETER_ULPS * np.spacing(np.abs(rival.params))
+    errors = np.nan_to_num(np.fmin(rival.std_errors, earlier.std_errors), nan=_USUAL_ERROR)
+    return np.any(distance > _APART * tolerance * errors, 1) | (earlier.status != Status.CONVERGED)

@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmap.base.linalg import dot, norm
 from jaxmap.engine.lanes import map_tiles
 from jaxmap.engine.sizing import Sizes
 from jaxmap.objective.posterior import Posterior
 from jaxmap.objective.problem import Problem
-from jaxmap.objective.witness import Witness, in_the_box
+from jaxmap.objective.readout import Readout, in_the_box
 from jaxmap.solvers.answer import Answer
-from jaxmap.solvers.linalg import dot, norm
 from jaxmap.solvers.verdict import DEFAULT_TOLERANCE
 from jaxmap.status import Status
 
@@ -46,20 +46,20 @@ class Audit:
         posterior, shared = common
 
         def holds(given: Verified) -> Array:
-            problem = Problem(posterior, shared | given.data, given.start, exact=posterior.numerical)
+            problem = Problem(posterior, shared | given.data, given.start, with_constants=posterior.numerical)
             true = in_the_box(problem, given.point)
             error = (true.gradient - given.gradient) / true.dispersion
             free = jnp.any(given.whitener != 0, -1)
             shift = norm(dot(given.whitener.T, jnp.where(free, error, 0)))
-            load = jnp.abs(given.gradient) / true.dispersion + problem.limits.weight
-            still_held = (jnp.abs(error) <= _TOLERANCE * load) | problem.coordinates.redundant(given.point)
+            load = jnp.abs(given.gradient) / true.dispersion + problem.bounds.weight
+            still_held = (jnp.abs(error) <= _TOLERANCE * load) | problem.held(given.point)
             return (shift <= _TOLERANCE) & jnp.all(free | still_held)
 
         return map_tiles(holds, inputs, count, self.sizes.tile), None
 
 
-def verified(data: dict[str, np.ndarray], starts: np.ndarray, witness: Witness) -> Verified:
-    return Verified(data, starts, witness.gradient_at, witness.gradient, witness.root)
+def verified(data: dict[str, np.ndarray], starts: np.ndarray, readout: Readout) -> Verified:
+    return Verified(data, starts, readout.gradient_at, readout.gradient, readout.root)
 
 
 def is_exact(values: Any) -> bool:
@@ -85,13 +85,13 @@ def unverified(answer: Answer, rows: np.ndarray) -> Answer:
     )
 
 
-def narrowed(answer: Answer, witness: Witness) -> Answer:
+def in_float32(answer: Answer, readout: Readout) -> Answer:
     """An answer from float64, in float32 unless that would move any of its modes by more than the tolerance."""
-    if witness.root is not None:
+    if readout.root is not None:
         converged = answer.status == Status.CONVERGED
         # The whitener is triangular, so its diagonal holds standard deviations given other coordinates.
-        deviations = np.abs(np.einsum("bii->bi", witness.root[converged]))
-        rounding = np.finfo(np.float32).eps * np.abs(witness.value_at[converged])
+        deviations = np.abs(np.einsum("bii->bi", readout.root[converged]))
+        rounding = np.finfo(np.float32).eps * np.abs(readout.value_at[converged])
         if np.any((rounding > _TOLERANCE * deviations) & (deviations > 0)):
             return answer
     with np.errstate(over="ignore"):

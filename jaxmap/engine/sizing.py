@@ -1,17 +1,45 @@
 """How many problems run side by side, and how many make a chunk. On a CPU both follow from the model alone."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from jaxmap.base.precision import FLOAT64
+from jaxmap.base.types import Device
 from jaxmap.compiler.analysis import moving_variables
 from jaxmap.compiler.graphs import inner_graphs, primitives
 from jaxmap.compiler.tiles import Tile
 from jaxmap.compiler.tracing import Traced
 
-_LONG_AXIS = 96
 FEWEST_LANES = 32  # LLVM unrolls a shorter loop, and then fails to vectorise it
+_LONG_AXIS = 96  # elements, from which an axis vectorises well enough by itself
+_LONG_DESIGN_AXIS = 32  # likewise, for a problem's own design matrix
+_DESIGN_COLUMNS = 4  # data of so many times the longest moving array are taken for such a matrix
+_CALLBACK_CHUNK = 16  # problems. Outside code is slow, and Ctrl-C is heard only between chunks
+_SCALARS, _MATRICES = 16, 4  # about how many of each a problem's states and answer hold
+_WORK_IN_CACHE, _MOST_SHRINK = 16, 64  # Hessians' worth that the lanes can bear, and how far past that they still pay
+_LOOP_STEPS = 100  # that a `while` loop is taken to run
+
+# On a CPU, in elements.
+_CHUNK_ELEMENTS, _MOST_IN_A_CHUNK = 2**20, 4096
+_CACHE, _CACHE_IN_A_LOOP = 2**13, 2**15  # for one array over all lanes. A loop over time needs many lanes to pay
+_DATA_CACHE = 2**15  # for the lanes' own data, or their Hessians
+_HESSIAN_CACHE = 4  # times as much, for an array with a column for each parameter
+_MOST_LANES = 128
+_LEAST_ROOM = 8  # lanes that must fit in the cache, or else one problem at a time is quicker
+_CHUNK_OPERATIONS = 2**29  # of one Hessian for each problem, so that progress shows and Ctrl-C is heard
+_RARE_CHUNK = 256
+
+# On a GPU.
+_USUAL_MEMORY, _MEMORY_SHARE = 2**33, 1 / 4  # bytes, if the card does not say; and what one program may take
+_CHUNK_SHARE, _GPU_CHUNK_ELEMENTS, _MOST_IN_A_GPU_CHUNK = 1 / 64, 2**25, 2**18  # several chunks are under way
+_LIVE_ARRAYS = 32  # that a Hessian's computation holds at once
+_SMALLEST_GPU_CHUNK, _GPU_CHUNK_RATIO = 512, 8  # a small batch gets one of a few sizes, so that few are compiled
+_FULL_CARD, _BUSY_CARD = 2**15, 2**12  # lanes
+_REFILLS, _REFILLS_IN_A_LOOP = 4, 2  # problems for each lane
+_RARE_GPU_LANES, _RARE_GPU_CHUNK = 256, 1024
 
 
 @dataclass(frozen=True)
@@ -37,64 +65,95 @@ class Sizes:
         lanes, capacity = max(1, min(lanes, self.lanes)), max(1, min(capacity, self.capacity))
         return replace(self, hessian_lanes=min(lanes, self.hessian_lanes), lanes=lanes, capacity=capacity)
 
-    def narrowed(self) -> "Sizes":
-        """For a few problems."""
-        return self.at_most(1, 256) if self.on_cpu else self.at_most(256, 1024)
+    def for_a_few(self) -> "Sizes":
+        return self.at_most(1, _RARE_CHUNK) if self.on_cpu else self.at_most(_RARE_GPU_LANES, _RARE_GPU_CHUNK)
+
+    def for_more_work(self, times: int) -> "Sizes":
+        """For a program that does so many times the work of a Hessian for each problem."""
+        shrink = _power_of_two(times / _WORK_IN_CACHE, 1, sys.maxsize)
+        least = FEWEST_LANES if shrink <= _MOST_SHRINK else 1
+        return replace(self, lanes=min(self.hessian_lanes, max(self.hessian_lanes // shrink, least)))
 
     def halved(self) -> "Sizes":
         return replace(self.at_most(self.lanes // 2, self.capacity // 2), hessian_lanes=max(1, self.hessian_lanes // 2))
+
+
+def rounded_up(count: int, multiple: int) -> int:
+    return (count + multiple - 1) // multiple * multiple
 
 
 def _power_of_two(target: float, least: int, most: int) -> int:
     return min(most, max(least, 2 ** math.floor(math.log2(max(target, 1)))))
 
 
-def choose_sizes(functions: Sequence[Traced], size: int, own_elements: int, count: int | None, device: Any) -> Sizes:
+def choose_sizes(functions: Sequence[Traced], size: int, own_elements: int, count: int | None, device: Device) -> Sizes:
     """`size` counts the parameters and `own_elements` each problem's data. `count` is `None` for a lone problem."""
     sizes = _sizes(functions, size, own_elements, count, device)
     return replace(sizes, plain=any(function.graph.plain for function in functions))
 
 
-def _sizes(functions: Sequence[Traced], size: int, own_elements: int, count: int | None, device: Any) -> Sizes:
+def _sizes(functions: Sequence[Traced], size: int, own_elements: int, count: int | None, device: Device) -> Sizes:
     on_cpu = device.platform == "cpu"
     if count is None:
         return Sizes(1, 1, 1, on_cpu)
     used = {name for function in functions for name in primitives(function.graph.jaxpr)}
     if "pure_callback" in used:  # outside code runs one problem at a time, so an idle lane would cost a real call
-        return Sizes(1, 1, 16, on_cpu)
+        return Sizes(1, 1, _CALLBACK_CHUNK, on_cpu)
     widest = max([size] + [_moving_elements(function) for function in functions])
-    stored, sequential = own_elements + 4 * size**2 + 16, not used.isdisjoint({"scan", "while"})
+    has_loop = not used.isdisjoint({"scan", "while"})
     # A problem's own design matrix is multiplied where it lies, since moving its lanes costs as much as the product.
-    design = "dot_general" in used and own_elements >= 4 * widest
-    long_axis = math.inf if sequential else 32 if design else _LONG_AXIS
-    if not on_cpu:
-        # Lanes fill the card, within a quarter of its memory. A small batch gets one of a few smaller sizes.
-        elements = (device.memory_stats() or {}).get("bytes_limit", 2**33) / 8 / 4
-        most = 8 ** math.ceil(math.log2(max(count / 4, min(count, 2**15), 512)) / 3)
-        capacity = _power_of_two(min(2**25, elements / 64) / (own_elements + size**2 + 16), 1, min(most, 2**18))
-        lanes = _power_of_two(
-            elements / (32 * widest * (1 + size)),
-            1,
-            min(max(capacity // (2 if sequential else 4), 2**12), capacity, 2**15),
-        )
-        return Sizes(lanes, lanes, capacity, on_cpu, long_axis)
+    has_design = "dot_general" in used and own_elements >= _DESIGN_COLUMNS * widest
+    long_axis = math.inf if has_loop else _LONG_DESIGN_AXIS if has_design else _LONG_AXIS
+    work = _Work(size, own_elements, widest, has_loop)
+    if on_cpu:
+        operations = size * sum(_operations(function.graph.jaxpr) for function in functions)
+        return Sizes(*_for_a_cpu(work, operations), on_cpu, long_axis)
+    return Sizes(*_for_a_gpu(work, count, device), on_cpu, long_axis)
 
-    # Lanes stay in cache. A loop over time pays its overhead at every row, which only many lanes make up for.
-    capacity, budget = _power_of_two(2**20 / stored, 1, 4096), 2**15 if sequential else 2**13
-    room = min(budget / widest, 2**15 / max(own_elements, size**2))
-    lanes = _power_of_two(room, FEWEST_LANES, min(capacity, 128)) if room >= (1 if sequential else 8) else 1
-    hessian_lanes = _power_of_two(4 * budget / (widest * size), FEWEST_LANES, lanes)
-    # A chunk of a costly model is short, so that progress shows and Ctrl-C is heard.
-    cost = size * sum(_operations(function.graph.jaxpr) for function in functions)
-    return Sizes(hessian_lanes, lanes, _power_of_two(2**29 / max(cost, 1), 2 * lanes, capacity), on_cpu, long_axis)
+
+class _Work(NamedTuple):
+    """Of one problem."""
+
+    parameters: int
+    data: int  # elements of its own
+    widest: int  # elements of the largest array that moves with the parameters
+    has_loop: bool
+
+
+def _for_a_cpu(work: _Work, operations: int) -> tuple[int, int, int]:
+    """The lanes stay in cache."""
+    stored = work.data + _MATRICES * work.parameters**2 + _SCALARS
+    capacity = _power_of_two(_CHUNK_ELEMENTS / stored, 1, _MOST_IN_A_CHUNK)
+    cache = _CACHE_IN_A_LOOP if work.has_loop else _CACHE
+    room = min(cache / work.widest, _DATA_CACHE / max(work.data, work.parameters**2))
+    has_room = room >= (1 if work.has_loop else _LEAST_ROOM)
+    lanes = _power_of_two(room, FEWEST_LANES, min(capacity, _MOST_LANES)) if has_room else 1
+    hessian_lanes = _power_of_two(_HESSIAN_CACHE * cache / (work.widest * work.parameters), FEWEST_LANES, lanes)
+    return hessian_lanes, lanes, _power_of_two(_CHUNK_OPERATIONS / max(operations, 1), 2 * lanes, capacity)
+
+
+def _for_a_gpu(work: _Work, count: int, device: Device) -> tuple[int, int, int]:
+    """The lanes fill the card, within a share of its memory."""
+    memory = (device.memory_stats() or {}).get("bytes_limit", _USUAL_MEMORY)
+    elements = _MEMORY_SHARE * memory / FLOAT64.itemsize
+    wanted = max(count / _REFILLS, min(count, _FULL_CARD), _SMALLEST_GPU_CHUNK)
+    most = _GPU_CHUNK_RATIO ** math.ceil(math.log2(wanted) / math.log2(_GPU_CHUNK_RATIO))
+    stored = work.data + work.parameters**2 + _SCALARS
+    fitting = min(_GPU_CHUNK_ELEMENTS, _CHUNK_SHARE * elements) / stored
+    capacity = _power_of_two(fitting, 1, min(most, _MOST_IN_A_GPU_CHUNK))
+
+    refills = _REFILLS_IN_A_LOOP if work.has_loop else _REFILLS
+    most_lanes = min(max(capacity // refills, _BUSY_CARD), capacity, _FULL_CARD)
+    lanes = _power_of_two(elements / (_LIVE_ARRAYS * work.widest * (1 + work.parameters)), 1, most_lanes)
+    return lanes, lanes, capacity
 
 
 def _operations(graph: Any) -> int:
-    """Roughly how many elements one evaluation computes. A `while` loop is taken to run 100 times."""
+    """Roughly how many elements one evaluation computes."""
     total = 0
     for equation in graph.eqns:
         inner = sum(map(_operations, inner_graphs(equation)))
-        repeats = 100 if equation.primitive.name == "while" else equation.params.get("length", 1)
+        repeats = _LOOP_STEPS if equation.primitive.name == "while" else equation.params.get("length", 1)
         total += inner * repeats + sum(getattr(var.aval, "size", 0) for var in equation.outvars)
     return total
 

@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmap.constraints import Ordered, Simplex
+from jaxmap.base.names import look_up
+from jaxmap.base.precision import FLOAT64
+from jaxmap.base.types import Data, Device
 from jaxmap.data.batch import Form
-from jaxmap.engine.evaluation import FLOAT64, Evaluator
-from jaxmap.names import look_up
+from jaxmap.engine.evaluator import Evaluator
 from jaxmap.objective.support import Support
 
 _INSIDE = 1e-6  # of a share, so that no start lies on a bound or at infinity
@@ -37,19 +38,21 @@ class Spreader:
         self.support = support
         self.names = [name for name in support.maps if support.is_spread(name)]
 
-        def settings(point: Any, data: Any) -> dict[str, Any]:
+        def settings(point: Any, data: Data) -> dict[str, Any]:
             params = support.layout.unflatten(point)
 
             def of(name: str) -> Any:
                 prior = support.start_priors.get(name)
                 arguments = [look_up(value, params, data) for value in prior.arguments().values()] if prior else []
-                return support.ends(name, data), arguments
+                return support.value_bounds(name, data), arguments
 
             return {name: of(name) for name in self.names}
 
         self.evaluator = Evaluator(settings, jax.ShapeDtypeStruct((support.layout.size,), FLOAT64), form)
 
-    def __call__(self, shares: np.ndarray, points: np.ndarray, data: dict[str, np.ndarray], device: Any) -> np.ndarray:
+    def __call__(
+        self, shares: np.ndarray, points: np.ndarray, data: dict[str, np.ndarray], device: Device
+    ) -> np.ndarray:
         """`points`, a row for each problem, with the elements that can be spread at these `shares`."""
         layout, settings = self.support.layout, self.evaluator(points, data, len(points), device)
         leaves = dict(zip(layout.shapes, layout.split(points), strict=True))
@@ -58,17 +61,15 @@ class Spreader:
                 with np.errstate(all="ignore"):
                     spread = self._spread(name, own, *settings[name])
                 leaves[name] = np.where(np.isfinite(spread), spread, leaves[name])
-        return np.hstack([values.reshape(len(points), -1) for values in leaves.values()])
+        spread = np.hstack([values.reshape(len(points), -1) for values in leaves.values()])
+        return np.where(self.support.is_fixed, points, spread)
 
     def _spread(self, name: str, shares: np.ndarray, ends: Any, arguments: list[np.ndarray]) -> np.ndarray:
         (low, high), prior, joint = ends, self.support.start_priors.get(name), self.support.maps[name]
-        if isinstance(joint, Simplex):  # exponential draws, scaled to their sum, are uniform on it
-            weights = -np.log(shares)
-            return weights / weights.sum(-1, keepdims=True)
         values = low + shares * (high - low)
         if prior is not None and (law := prior.marginal(*(_aligned(a, low.ndim) for a in arguments))) is not None:
             values = np.clip(law.ppf(law.cdf(low) + shares * (law.cdf(high) - law.cdf(low))), low, high)
-        return np.sort(values) if isinstance(joint, Ordered) else values
+        return joint.spread(shares, values)
 
 
 def _aligned(argument: np.ndarray, axes: int) -> np.ndarray:

@@ -9,6 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmap.base.types import Device
+from jaxmap.engine.sizing import rounded_up
+
 _ALIGNMENT, _MOST_KEPT = 64, 2**25  # bytes
 _spare_memory = queue.LifoQueue[np.ndarray]()
 
@@ -21,7 +24,8 @@ def filled(arrays: list[np.ndarray], shapes: list[Any], lanes: int, *, aligned: 
     """
     ready = [not aligned and (a.shape, a.dtype) == (s.shape, s.dtype) for a, s in zip(arrays, shapes, strict=True)]
     sizes = [0 if done else math.prod(s.shape) * s.dtype.itemsize for s, done in zip(shapes, ready, strict=True)]
-    starts, memory = np.cumsum([0] + [size - size % -_ALIGNMENT for size in sizes]).tolist(), np.empty(0, np.uint8)
+    starts = np.cumsum([0] + [rounded_up(size, _ALIGNMENT) for size in sizes]).tolist()
+    memory = np.empty(0, np.uint8)
     with suppress(queue.Empty):
         memory = _spare_memory.get_nowait()
     if len(memory) < starts[-1] + _ALIGNMENT:
@@ -31,23 +35,24 @@ def filled(arrays: list[np.ndarray], shapes: list[Any], lanes: int, *, aligned: 
         if not ready[index]:
             buffer = buffers[index] = np.ndarray(like.shape, like.dtype, memory, first + starts[index])
             with np.errstate(over="ignore"):
-                buffer[:count], buffer[count : count - count % -lanes] = values, values[-1]
+                buffer[:count] = values
+                buffer[count : rounded_up(count, lanes)] = values[-1]
     yield buffers
     if len(memory) <= _MOST_KEPT:
         _spare_memory.put(memory)
 
 
-def to_device(arrays: Any, device: Any) -> Any:
+def to_device(arrays: Any, device: Device) -> Any:
     """It waits for the copy, so that the device never waits for it with other threads' chunks ready."""
     return jax.block_until_ready(
         jax.device_put(_pinned(arrays, device), jax.sharding.make_single_device_sharding(device))
     )
 
 
-def to_host(arrays: Any, device: Any) -> Any:
+def to_host(arrays: Any, device: Device) -> Any:
     return jax.block_until_ready(_pinned(arrays, device))
 
 
-def _pinned(arrays: Any, device: Any) -> Any:
+def _pinned(arrays: Any, device: Device) -> Any:
     """A GPU copies ten times faster into the pool of page-locked memory than into a new NumPy array."""
     return jax.device_put(arrays, jax.sharding.make_single_device_sharding(device, memory_kind="pinned_host"))

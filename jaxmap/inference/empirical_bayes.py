@@ -4,30 +4,30 @@ import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
+from jaxmap.base.precision import FLOAT64
+from jaxmap.base.types import Device
 from jaxmap.constraints import Constraint
 from jaxmap.data.batch import Batch, array_batch
 from jaxmap.data.groups import grouped_batch
-from jaxmap.engine.evaluation import FLOAT64
-from jaxmap.engine.fitter import Chunk, Fitter
-from jaxmap.engine.job import Job
-from jaxmap.engine.pieces import Piece
-from jaxmap.fitting import result_of
+from jaxmap.engine import Chunk, Fitter
 from jaxmap.inference import quadrature as rules
 from jaxmap.inference.evidence import evidence_of_chunk
+from jaxmap.inference.fitting import result_of
 from jaxmap.inference.hyperparameters import Hyperparameters
 from jaxmap.inference.outer import Expansion
+from jaxmap.jobs import Plan, fit_chunks, prepare
 from jaxmap.model import Model
 from jaxmap.objective.coordinates import Layout
 from jaxmap.objective.derivatives import DENSE_SIZE
-from jaxmap.options import Options
+from jaxmap.options import FitOptions, Options, documented
 from jaxmap.result import Result
+from jaxmap.results.summary import Advice, Block, as_html, as_text, describe
 from jaxmap.solvers.answer import Answer
 from jaxmap.status import Status
-from jaxmap.summary import Advice, Block, as_html, as_text, describe
 
 _NODES = {1: 11, 2: 7}  # for each parameter, by how many there are
 _QUADRATURE_ERROR = 0.05  # standard errors between two rules. The finer is not exact, and the promise is 0.1
@@ -71,8 +71,8 @@ class EmpiricalBayesResult:
         trees = self.hyperparameters, self.std_errors, self.at_bound
         columns = (np.hstack([np.ravel(tree[name]) for name in sorted(tree)]) for tree in trees)
         rows = [
-            [name, f"{value:.7g}", "at bound" if edge else f"{error:.4g}"]
-            for name, value, error, edge in zip(self.names, *columns, strict=True)
+            [name, f"{value:.7g}", "at bound" if is_bound else f"{error:.4g}"]
+            for name, value, error, is_bound in zip(self.names, *columns, strict=True)
         ]
         blocks: list[Block] = [f"{self.status.name}, with log evidence {self.log_evidence:.10g} by {method}."]
         blocks.append([["", "learned", "std error"], *rows])
@@ -93,6 +93,7 @@ class EmpiricalBayesResult:
         return as_html(self._describe())
 
 
+@documented(FitOptions)
 def empirical_bayes(
     model: Model,
     data: Any,
@@ -105,7 +106,7 @@ def empirical_bayes(
     batch_ndim: int = 1,
     where: Any = None,
     quadrature: int | None = None,
-    **options: Any,
+    **options: Unpack[FitOptions],
 ) -> EmpiricalBayesResult:
     """Maximise the summed evidence over the entries of `shared` that `learn` names, starting from their values there.
 
@@ -116,6 +117,14 @@ def empirical_bayes(
         quadrature: Gauss-Hermite nodes for each parameter. 1 is Laplace's method. By default there are as many as
             keep their error under a tenth of a standard error.
         options: those of `fit_batch`, for the fits of the problems. `tolerance` holds for the hyperparameters too.
+
+    Example:
+        >>> mean = jaxmap.likelihoods.Normal(lambda a, data: a, scale=1.0)
+        >>> model = jaxmap.Model(mean, jaxmap.priors.Normal(0, "tau"), init=0.0)
+        >>> y = np.array([-3.0, -1.0, 1.0, 3.0])
+        >>> learned = jaxmap.empirical_bayes(model, {"y": y}, learn={"tau": jaxmap.positive}, shared={"tau": 1.0})
+        >>> round(float(learned.hyperparameters["tau"]), 3)
+        2.0
     """
     parsed = Options.parse(options)
     if by is not None and (mask is not None or where is not None or batch_ndim != 1):
@@ -135,13 +144,13 @@ def learn_from(
     inner = replace(
         parsed, dtype=FLOAT64, jacobian=True, errors="auto", progress=False, tolerance=min(parsed.tolerance, 1e-3)
     )
-    job = Job.masked(model, batch, mask, inner)
+    plan = prepare(model, batch, inner, mask)
     # The search moves the margins of its space, so a second one begins with a copy.
-    return job.on_a_sound_route(lambda job: _learn(job, copy.copy(space), nodes, parsed))
+    return plan.on_a_sound_route(lambda plan: _learn(plan, copy.copy(space), nodes, parsed))
 
 
-def _learn(job: Job, space: Hyperparameters, nodes: int | None, parsed: Options) -> EmpiricalBayesResult:
-    total, batch = _TotalEvidence(job, space, nodes), job.batch
+def _learn(plan: Plan, space: Hyperparameters, nodes: int | None, parsed: Options) -> EmpiricalBayesResult:
+    total, batch = _TotalEvidence(plan, space, nodes), plan.batch
     start, stride = space.start, len(batch.ids) // _SAMPLE
     if stride > 2:
         rough, point = space.maximise(lambda x: total.expand(x, stride), start, 0.5, _MOST_STEPS // 8, settle=False)
@@ -152,17 +161,18 @@ def _learn(job: Job, space: Hyperparameters, nodes: int | None, parsed: Options)
         answer, point, notes = _refined(total, answer, point, parsed.tolerance)
 
     left_out = total.failures != Status.CONVERGED
-    starts = job.layout.unflatten(total.modes.reshape(*batch.shape, job.layout.size))
+    starts = plan.layout.unflatten(total.modes.reshape(*batch.shape, plan.layout.size))
     final = replace(batch, shared=batch.shared | space.entries(point))
-    job = Job(job.model, final, parsed if left_out.any() else replace(parsed, init=starts, starts=1), job.fault)
-    values, errors, edges = (
+    options = parsed if left_out.any() else replace(parsed, init=starts, starts=1)
+    fitted = prepare(plan.model, final, options, fault=plan.fault).on_a_sound_route(fit_chunks)
+    values, errors, is_bound = (
         {name: leaf[()] for name, leaf in space.layout.unflatten(flat).items()}
         for flat in (answer.params, answer.std_errors, answer.at_bound)
     )
     status = Status(int(total.failures.max() if left_out.any() else answer.status))
-    fit, evidence = replace(result_of(job), hyperparameters=values), float(answer.log_likelihood)
+    fit, evidence = replace(result_of(fitted), hyperparameters=values), float(answer.log_likelihood)
     return EmpiricalBayesResult(
-        values, errors, edges, answer.covariance, space.layout.names, status, evidence, total.nodes,
+        values, errors, is_bound, answer.covariance, space.layout.names, status, evidence, total.nodes,
         left_out.reshape(batch.shape), fit, notes,
     )  # fmt: skip
 
@@ -181,7 +191,7 @@ def _refined(
             unknown = {name: np.nan * getattr(answer, name) for name in ("std_errors", "covariance")}
             return answer._replace(status=Status.STALLED, **unknown), point, (note,)
         here = total.expand(point, nodes=nodes)
-        if here.gradient @ answer.covariance @ here.gradient < _QUADRATURE_ERROR**2:  # never so on an edge
+        if here.gradient @ answer.covariance @ here.gradient < _QUADRATURE_ERROR**2:  # never so on a bound
             break
         total.nodes = nodes
         answer, point = total.space.settle(total.expand, point, tolerance, _MOST_STEPS)
@@ -193,23 +203,25 @@ def _refined(
 class _TotalEvidence:
     """The summed evidence as a function of the hyperparameters. Each fit begins at the problem's last good mode."""
 
-    def __init__(self, job: Job, space: Hyperparameters, nodes: int | None) -> None:
-        coordinates = job.support.coordinates()
-        self.job, self.space, self.dimensions = job, space, coordinates.size
-        self.gaussian = all(fitter.posterior.quadratic for fitter in job.fitters)
-        self.nodes = nodes if nodes is not None else 1 if self.gaussian else _NODES.get(coordinates.size, 1)
+    def __init__(self, plan: Plan, space: Hyperparameters, nodes: int | None) -> None:
+        coordinates = plan.support.coordinates()
+        self.plan, self.space, held = plan, space, plan.support.held
+        self.free = np.ones(coordinates.size, bool) if held is None else ~held
+        self.dimensions = int(self.free.sum())
+        self.gaussian = all(fitter.posterior.quadratic for fitter in plan.fitters)
+        self.nodes = nodes if nodes is not None else 1 if self.gaussian else _NODES.get(self.dimensions, 1)
         if not isinstance(self.nodes, int | np.integer) or not rules.is_allowed(int(self.nodes), self.dimensions):
             raise ValueError(
                 f"quadrature is {nodes!r}, but it must be a whole number from 1 to {rules.MOST_NODES} that gives "
-                f"at most {rules.MOST_IN_ALL:,} nodes over the {coordinates.size} parameters."
+                f"at most {rules.MOST_IN_ALL:,} nodes over the {self.dimensions} parameters."
             )
         self._block_size: int | None = None  # that of the first rule to need one, so that it is compiled once
-        posterior = job.fitters[0].posterior
+        posterior = plan.fitters[0].posterior
         for name in space.layout.shapes.keys() - posterior.reads:
             raise ValueError(
                 f"learn names {name!r}, but the model never reads it, so the evidence does not depend on it."
             )
-        for name in space.layout.shapes.keys() - job.batch.shared.keys():
+        for name in space.layout.shapes.keys() - plan.batch.shared.keys():
             raise ValueError(f"learn names {name!r}, which has a value for each observation, so the mask splits it.")
         if coordinates.kinked or posterior.numerical or posterior.misfit:
             raise ValueError(
@@ -219,24 +231,24 @@ class _TotalEvidence:
             )
         if coordinates.size > DENSE_SIZE:
             raise ValueError(f"empirical_bayes needs a dense Hessian, so at most {DENSE_SIZE:,} parameters a problem.")
-        first = job.run(covariance=False)
+        first = fit_chunks(plan, covariance=False).answers
         self.modes, self.failures = first.params, np.where(first.status == Status.SKIPPED, 0, first.status)
 
     def expand(self, point: np.ndarray, stride: int = 1, nodes: int | None = None) -> Expansion:
         """Over every `stride`th problem. It is NaN if a problem that could be fitted at the start now fails."""
-        job, learned, sums = self.job, self.space.layout, []
+        plan, learned, sums = self.plan, self.space.layout, []
         values, slopes = self.space.values(point)
         blocks = self._blocks(nodes or self.nodes)
 
-        def add(piece: Piece) -> None:
-            failed = self.failures[piece.index] != Status.CONVERGED
-            piece = piece._replace(ids=np.asarray(piece.ids)[~failed]) if failed.any() else piece
-            if len(piece.ids):
-                chunk, modes = job.read(piece)._replace(shared=learned.unflatten(values)), self.modes[piece.index]
-                self.modes[piece.index], terms = job.workers.run(_expand, piece.part, chunk, modes, blocks, learned)
-                sums.append((piece.ids[0], terms))
+        def add(chunk: Chunk) -> None:
+            is_sound = self.failures[chunk.rows] == Status.CONVERGED
+            chunk = chunk if is_sound.all() else chunk.take(np.flatnonzero(is_sound))
+            if chunk.size:
+                chunk = chunk._replace(shared=learned.unflatten(values))
+                self.modes[chunk.rows], terms = plan.run(_expand, chunk, self.modes[chunk.rows], blocks, learned)
+                sums.append((chunk.ids[0], terms))
 
-        job.for_each_piece(add, stride)
+        plan.for_each_chunk(add, stride)
         with np.errstate(all="ignore"):
             nothing = [[np.nan, np.zeros(learned.size), np.zeros((learned.size,) * 2)]]
             value, gradient, hessian = map(sum, zip(*[terms for _, terms in sorted(sums)] or nothing, strict=True))
@@ -246,11 +258,16 @@ class _TotalEvidence:
         if nodes == 1:
             return [None]
         self._block_size = self._block_size or min(nodes**self.dimensions, rules.LARGEST_BLOCK)
-        return rules.blocks(nodes, self.dimensions, self._block_size)
+        return rules.blocks(nodes, self.free, self._block_size)
 
 
 def _expand(
-    fitter: Fitter, chunk: Chunk, device: Any, modes: np.ndarray, blocks: Sequence[rules.Block | None], learned: Layout
+    fitter: Fitter,
+    chunk: Chunk,
+    device: Device,
+    modes: np.ndarray,
+    blocks: Sequence[rules.Block | None],
+    learned: Layout,
 ) -> Any:
     """A chunk's new modes, and its summed evidence with the gradient and the Hessian."""
     with np.errstate(all="ignore"):

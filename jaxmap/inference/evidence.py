@@ -4,12 +4,13 @@ With f the negative log posterior over the unconstrained coordinates u, u* its m
 
     p(data) = |W| (2 pi)^(k/2) sum_j w_j exp(|x_j|^2 / 2 - f(u* + W x_j))
 
-over Gauss-Hermite nodes x_j with weights w_j. One node, at 0, gives Laplace's method.
+over Gauss-Hermite nodes x_j with weights w_j. One node, at 0, gives Laplace's method. The evidence is
+conditional on whatever is fixed, so the prior density of that is divided out.
 """
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -17,24 +18,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmap.base.linalg import diagonal_of, dot, invert_triangle
+from jaxmap.base.matrices import inverse_cholesky, log_diagonal
+from jaxmap.base.precision import FLOAT64
+from jaxmap.base.types import Device
 from jaxmap.compiler.routes import TuningFault
 from jaxmap.compiler.tracing import marked
-from jaxmap.engine.evaluation import FLOAT64
-from jaxmap.engine.fitter import Chunk, Fitter
-from jaxmap.engine.job import Job
-from jaxmap.engine.lanes import map_tiles
-from jaxmap.engine.pieces import Piece
-from jaxmap.engine.sizing import FEWEST_LANES, Sizes
+from jaxmap.engine import Chunk, Fitter, Sizes, map_tiles
 from jaxmap.inference.quadrature import Block
-from jaxmap.matrices import inverse_cholesky, log_diagonal
+from jaxmap.jobs import Fitted, Plan
 from jaxmap.objective.coordinates import Layout
 from jaxmap.objective.derivatives import DENSE_SIZE
 from jaxmap.objective.posterior import Posterior
 from jaxmap.objective.problem import Problem
-from jaxmap.objective.witness import Witness, unconstrained
+from jaxmap.objective.readout import Readout, unconstrained
 from jaxmap.solvers.answer import Answer
 from jaxmap.solvers.curvature import damped_root
-from jaxmap.solvers.linalg import diagonal_of, dot, invert_triangle
 from jaxmap.status import NoEvidence, Status
 
 _MOST_INFLATION = 1e9  # of a variance, by correlation. The Hessian as a matrix then still gives 7 digits of |W|
@@ -58,7 +57,7 @@ def log_evidence(problem: Problem, mode: Mode, block: Block | None, corrections:
     for _ in range(corrections):
         u = u - _solved(mode.root, jax.grad(problem.unconstrained_value)(u))
     root = _root(problem, u, mode.basis)
-    volume = log_diagonal(root) + 0.5 * math.log(2 * math.pi) * free.sum()
+    volume = log_diagonal(root) + 0.5 * math.log(2 * math.pi) * free.sum() - problem.log_prior_of_fixed()
     if block is None:
         return volume - problem.unconstrained_value(u)
     values = jax.vmap(lambda x: problem.unconstrained_value(u + dot(root.T, x * free)))(block.points)
@@ -68,7 +67,7 @@ def log_evidence(problem: Problem, mode: Mode, block: Block | None, corrections:
 
 
 def _free(problem: Problem) -> Array:
-    return ~problem.coordinates.redundant(problem.first_point())
+    return ~problem.held(problem.first_point())
 
 
 def _solved(root: Array, gradient: Array) -> Array:
@@ -112,9 +111,9 @@ class Evidence:
                 return Problem(posterior, shared | entries | data, params)
 
             problem = problem_at(values)
-            mode, witness = self._mode(problem)
+            mode, readout = self._mode(problem)
             if not self.learned:
-                return (log_evidence(problem, mode, block, 0),), witness
+                return (log_evidence(problem, mode, block, 0),), readout
 
             def first_order(values: Array) -> tuple[Array, tuple[Array, Array]]:
                 value, slope = jax.value_and_grad(lambda v: log_evidence(problem_at(v), mode, block, 2))(values)
@@ -122,11 +121,11 @@ class Evidence:
 
             second: Any = jax.jacfwd if problem.derivatives.forward else jax.jacrev
             hessian, (value, slope) = second(first_order, has_aux=True)(values)
-            return (value, slope, hessian), witness
+            return (value, slope, hessian), readout
 
         return map_tiles(lambda row: one(*row), inputs, count, self.sizes.tile)
 
-    def _mode(self, problem: Problem) -> tuple[Mode, Witness]:
+    def _mode(self, problem: Problem) -> tuple[Mode, Readout]:
         """One Newton step from the problem's start."""
         u = problem.unconstrain(problem.first_point())
         hessian, basis = _hessian(problem, u), None
@@ -137,11 +136,11 @@ class Evidence:
             root = inverse_cholesky(hessian)
             root = jnp.where(jnp.all(jnp.sum(root**2, 0) * diagonal_of(hessian) < _MOST_INFLATION), root, jnp.nan)
         height, gradient = jax.value_and_grad(problem.unconstrained_value)(u)
-        return Mode(u - _solved(root, gradient), root, basis), Witness(u, height, u, gradient, root.T)
+        return Mode(u - _solved(root, gradient), root, basis), Readout(u, height, u, gradient, root.T)
 
 
 def evidence_of_chunk(
-    fitter: Fitter, chunk: Chunk, device: Any, modes: np.ndarray, block: Block | None, learned: Layout | None = None
+    fitter: Fitter, chunk: Chunk, device: Device, modes: np.ndarray, block: Block | None, learned: Layout | None = None
 ) -> tuple[np.ndarray, ...]:
     """What `Evidence` gives, from each problem's mode. The values of any `learned` entries are in the chunk."""
     found = _run(fitter, chunk, device, modes, block, learned, careful=False)
@@ -156,16 +155,14 @@ def evidence_of_chunk(
 
 
 def _run(
-    fitter: Fitter, chunk: Chunk, device: Any, modes: np.ndarray, block: Block | None, learned: Layout | None,
+    fitter: Fitter, chunk: Chunk, device: Device, modes: np.ndarray, block: Block | None, learned: Layout | None,
     *, careful: bool,
 ) -> tuple[np.ndarray, ...]:  # fmt: skip
     feed, posterior = fitter.traced(FLOAT64)
     nodes, guarded = 1 if block is None else len(block.points), careful or fitter.looks_singular(chunk)
 
     def program(sizes: Sizes) -> Evidence:
-        shrink = 2 ** int(math.log2(max(1, nodes * (learned.size if learned else 1) / 16)))
-        lanes = min(sizes.hessian_lanes, max(sizes.hessian_lanes // shrink, FEWEST_LANES if shrink <= 64 else 1))
-        return Evidence(learned, careful, replace(sizes, lanes=lanes))
+        return Evidence(learned, careful, sizes.for_more_work(nodes * (learned.size if learned else 1)))
 
     own = feed.own(posterior.reads)
     inputs = own, jax.ShapeDtypeStruct(modes.shape[1:], FLOAT64)
@@ -174,32 +171,33 @@ def _run(
     placed, shared = fitter.placed(chunk, FLOAT64, device)
     data = {name: chunk.data[name] for name in own}
 
-    def check(_: Any, witness: Witness) -> bool:
-        checker, at_a_mode = fitter.checker(FLOAT64, device), np.isfinite(witness.root).all((1, 2))
+    def check(_: Any, readout: Readout) -> bool:
+        checker, at_a_mode = fitter.checker(FLOAT64, device), np.isfinite(readout.root).all((1, 2))
         rows, _ = checker.sample(data, at_a_mode, at_a_mode)
-        return checker.compare(unconstrained, guarded, shared, data, modes, witness, rows)
+        return checker.compare(unconstrained, guarded, shared, data, modes, readout, rows)
 
     common = placed.guarded() if guarded else placed, shared, values, block
     return kernel(common, (data, modes), None if fitter.plain else check)
 
 
-def laplace_evidence(job: Job, flat: Answer) -> np.ndarray:
+def laplace_evidence(fitted: Fitted) -> np.ndarray:
     """For `Result.log_evidence`, of the model as it was traced for the fit."""
-    size = job.fitters[0].posterior.coordinates.size
+    plan, flat, fingerprints = fitted
+    size = plan.fitters[0].posterior.coordinates.size
     if size > DENSE_SIZE:
         raise NoEvidence(f"The evidence needs a dense Hessian, and {size:,} parameters are over {DENSE_SIZE:,}.")
-    job.fingerprints.require_unchanged({name for fitter in job.fitters for name in fitter.posterior.reads})
-    refit = job.support.coordinates().bounded and not job.options.jacobian
+    fingerprints.require_unchanged({name for fitter in plan.fitters for name in fitter.posterior.reads})
+    refit = plan.support.coordinates().bounded and not plan.options.jacobian
     with suppress(TuningFault):
-        return _at_modes(job.unconstrained(plain=False), flat, refit)
-    return _at_modes(job.unconstrained(plain=True), flat, refit)
+        return _at_modes(plan.unconstrained(plain=False), flat, refit)
+    return _at_modes(plan.unconstrained(plain=True), flat, refit)
 
 
-def _at_modes(job: Job, flat: Answer, refit: bool) -> np.ndarray:
+def _at_modes(plan: Plan, flat: Answer, refit: bool) -> np.ndarray:
     """To `refit` is to find the modes in unconstrained space first, from the ends of the fit."""
-    evidence = np.full(job.batch.count, np.nan)
+    evidence = np.full(plan.batch.count, np.nan)
 
-    def of_chunk(fitter: Fitter, chunk: Chunk, device: Any, ends: Answer) -> np.ndarray:
+    def of_chunk(fitter: Fitter, chunk: Chunk, device: Device, ends: Answer) -> np.ndarray:
         ends = fitter.refit(chunk, ends.params, device) if refit else ends
         # At the kink of a Laplace prior there is no Hessian to approximate with.
         rows = np.flatnonzero((ends.status == Status.CONVERGED) & ~ends.at_bound.any(1))
@@ -208,9 +206,8 @@ def _at_modes(job: Job, flat: Answer, refit: bool) -> np.ndarray:
             (found[rows],) = evidence_of_chunk(fitter, chunk.take(rows), device, ends.params[rows], None)
         return found
 
-    def fill(piece: Piece) -> None:
-        ends = jax.tree.map(lambda array: array[piece.index], flat)
-        evidence[piece.index] = job.workers.run(of_chunk, piece.part, job.read(piece), ends)
+    def fill(chunk: Chunk) -> None:
+        evidence[chunk.rows] = plan.run(of_chunk, chunk, jax.tree.map(lambda array: array[chunk.rows], flat))
 
-    job.for_each_piece(fill)
+    plan.for_each_chunk(fill)
     return evidence

@@ -1,13 +1,12 @@
 """The mode as a pure JAX function, differentiated by the implicit function theorem.
 
 At a mode the gradient g(z, data) is zero in every free coordinate, so dz = -inverse(H) (dg/ddata) ddata there. A
-coordinate on a bound or a kink moves with that edge. Nothing of the path is kept, however many steps it took.
+coordinate on a bound or a kink moves with it. Nothing of the path is kept, however many steps it took.
 """
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -15,43 +14,37 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxmap.compiler.routes import plain_is_asked_for
-from jaxmap.compiler.runtime import require_own_process
-from jaxmap.data.batch import Form
+from jaxmap.base.linalg import dot
+from jaxmap.base.precision import require_own_process
 from jaxmap.data.entries import as_numbers
-from jaxmap.engine.attempts import Attempt, find_solver, plan_attempts
-from jaxmap.engine.devices import default_devices
-from jaxmap.engine.feed import build
-from jaxmap.engine.starts import given_leaves
-from jaxmap.inference.embedded import in_program_solver
+from jaxmap.engine import Embedded, embed
+from jaxmap.inference import lost_digits
 from jaxmap.model import Model
-from jaxmap.names import named_leaves
-from jaxmap.objective.coordinates import Layout, flatten
-from jaxmap.objective.posterior import Posterior, trace_posterior
+from jaxmap.objective.posterior import Posterior
 from jaxmap.objective.problem import Problem
-from jaxmap.objective.support import Support
-from jaxmap.options import Options
-from jaxmap.solvers import Newton
-from jaxmap.solvers.active_set import on_edge
-from jaxmap.solvers.base import DEFAULT_STEPS
-from jaxmap.solvers.linalg import dot, norm
-from jaxmap.solvers.polish import Polish
+from jaxmap.options import ModeOptions, Options, documented
+from jaxmap.solvers.active_set import on_bound
 from jaxmap.status import Status
 
-_HONOURED = ("solver", "tolerance", "max_steps", "init", "seed", "fixed", "jacobian")
-_CONSTANT = "#constant "  # with its place, a name that no entry has
-_MOST_SHIFT = 0.04  # posterior standard deviations, as the verdict allows for rounding in float32
+_HONOURED = tuple(ModeOptions.__annotations__)
 
 
-def mode(model: Model, data: Any, *, return_status: bool = False, **options: Any) -> Any:
+@documented(ModeOptions)
+def mode(model: Model, data: Any, *, return_status: bool = False, **options: Unpack[ModeOptions]) -> Any:
     """The mode of one problem, for use under `jit`, `vmap`, `grad` and `jvp`, in the caller's precision.
 
     It can be differentiated with respect to any entry of `data`, values in `fixed`, and what the model closes over.
     A failed fit gives NaN, and so do its derivatives unless it is masked out. `return_status` adds its `Status` code.
+
+    Example:
+        >>> model = jaxmap.Model(lambda m, data: -((data["y"] - m) ** 2), init=0.0)
+        >>> slopes = jax.grad(lambda y: jaxmap.mode(model, {"y": y}))(jnp.array([1.0, 3.0]))
+        >>> np.round(slopes, 3).tolist()
+        [0.5, 0.5]
     """
     require_own_process()
     dtype = np.dtype(jnp.result_type(float))
-    parsed = Options.parse({"dtype": dtype} | options)
+    parsed = Options.parse({"dtype": dtype, **options})
     for name in options.keys() - _HONOURED:
         raise TypeError(f"mode cannot honour {name}=. It takes {', '.join(_HONOURED)}, and the caller's precision.")
     if not isinstance(data, Mapping):
@@ -59,31 +52,10 @@ def mode(model: Model, data: Any, *, return_status: bool = False, **options: Any
 
     with jax.default_matmul_precision("highest"):
         given = {name: _as_array(name, value) for name, value in data.items()}
-        form = Form({name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in given.items()}, {}, (), None, None, {})
-        layout, fixed, start = _start(model, given, form, parsed)
-        support, solver = Support(model, layout, fixed, parsed.jacobian), find_solver(model, parsed)
-        make = functools.partial(trace_posterior, model, support, getattr(solver, "update", None))
-        feed, posterior = build(form, dtype, layout.example(dtype), make)
-        if posterior.numerical:
-            raise ValueError(
-                "mode needs a model that JAX can differentiate twice. Give it a jax.custom_jvp written in JAX."
-            )
-        attempts = _in_one_program(plan_attempts(solver, posterior, replace(parsed, dtype=np.dtype(float))), dtype)
-        settings = attempts, parsed.tolerance, parsed.max_steps, parsed.seed, plain_is_asked_for()
-        entries = {name: _in_type(given[name], feed.examples[name].dtype) for name in posterior.reads}
-        lost = {name: error for name in entries if (error := _rounding(given[name], entries[name])) is not None}
-        lost |= _rounding_of_constants(posterior)
-        params, status = _mode(posterior.guarded(), entries, start, lost, settings)
+        embedded, posterior, entries, start = embed(model, given, parsed)
+        lost = lost_digits.find(given, entries, posterior)
+        params, status = _mode(posterior, entries, start, lost, embedded)
     return (params, status) if return_status else params
-
-
-def _in_one_program(attempts: list[Attempt], dtype: np.dtype) -> tuple[Attempt, ...]:
-    """The first search with the full Newton's method and, if that was a quick one, Newton's method alone."""
-    first = attempts[0]._replace(dtype=dtype, finish=replace(attempts[0].finish, wary=False))
-    if not isinstance(first.finish, Polish):
-        return (first,)
-    sure = first._replace(finish=Newton(), search_steps=0, newton_steps=DEFAULT_STEPS)
-    return (first._replace(finish=Newton()), sure) if first.search else (sure,)
 
 
 def _as_array(name: str, value: Any) -> Any:
@@ -96,83 +68,16 @@ def _as_array(name: str, value: Any) -> Any:
     return array
 
 
-def _in_type(array: Any, dtype: Any) -> Array:
-    with np.errstate(over="ignore"):
-        return jnp.asarray(array.astype(dtype) if array.dtype != dtype else array)
-
-
-def _rounding(given: Any, entry: Array) -> Array | None:
-    """What an entry lost on its way to float32, if it may have lost anything."""
-    if entry.dtype != np.float32 or np.can_cast(given.dtype, np.float32):
-        return None
-    if isinstance(given, jax.Array):
-        return (given - entry.astype(given.dtype)).astype(np.int32).astype(np.float32)
-    with np.errstate(all="ignore"):
-        error = np.nan_to_num(given - given.astype(np.float32).astype(float))
-    return _in_type(error, np.float32) if error.any() else None
-
-
-def _rounding_of_constants(posterior: Posterior) -> dict[str, Array]:
-    """What the arrays that the likelihood closes over may have lost. The trace has them only as they were rounded."""
-    lost = {}
-    for place, array in enumerate(posterior.log_likelihood.constants):
-        if isinstance(array, np.ndarray) and array.dtype == np.float32:
-            steps = np.nan_to_num(np.spacing(np.asarray(array)))
-            if np.any(np.abs(steps) > 1) or np.any(array != np.round(array)):
-                shares = np.random.default_rng(0).uniform(-0.5, 0.5, array.shape)
-                lost[f"{_CONSTANT}{place}"] = jnp.asarray(shares * steps, np.float32)
-    return lost
-
-
-def _start(model: Model, data: dict[str, Any], form: Form, options: Options) -> tuple[Layout, dict[str, Any], Array]:
-    def evaluated(init: Any) -> Any:
-        if not callable(init):
-            return init
-        feed, traced = build(form, options.dtype, None, lambda trace: trace(lambda _, data: init(data)))
-        return traced(None, {name: _in_type(data[name], feed.examples[name].dtype) for name in traced.graph.reads})
-
-    own, given = evaluated(model.init), evaluated(options.init)
-    layout = Layout.of(own)
-    fixed = given_leaves("fixed", options.fixed, layout)
-    values = named_leaves(own) | given_leaves("init", given, layout) | fixed
-    return (
-        layout,
-        fixed,
-        flatten([jnp.broadcast_to(jnp.asarray(values[n], float), shape) for n, shape in layout.leaves]),
-    )
-
-
 @functools.partial(jax.jit, static_argnums=4)
 def _mode(
-    posterior: Posterior, data: dict[str, Any], start: Array, lost: dict[str, Array], settings: Any
+    posterior: Posterior, data: dict[str, Any], start: Array, lost: dict[str, Array], embedded: Embedded
 ) -> tuple[Any, Array]:
-    solve, inputs = in_program_solver(default_devices()[0], *settings), (posterior, data, start)
-    (found, whitener), status = solve(*lax.stop_gradient(inputs))
+    inputs = posterior, data, start
+    (found, whitener), status = embedded.solve(*lax.stop_gradient(inputs))
     if lost:
-        moved = _is_moved_by(lost, Problem(*lax.stop_gradient(inputs)), found, whitener)
+        moved = lost_digits.would_move(lost, Problem(*lax.stop_gradient(inputs)), found, whitener)
         status = jnp.where(moved & (status == Status.CONVERGED), jnp.int8(Status.STALLED), status)
     return _attached(inputs, (found, whitener), status == Status.CONVERGED), status
-
-
-def _is_moved_by(lost: dict[str, Array], problem: Problem, z: Array, whitener: Array | None) -> Array:
-    """Whether the mode depends on digits that the data have lost. Whole units may decide a comparison too."""
-
-    function = problem.posterior.log_likelihood
-    constants = {f"{_CONSTANT}{place}": array for place, array in enumerate(function.constants)}
-
-    def gradient(entries: dict[str, Array]) -> Array:
-        changed = replace(function, constants=[entries.get(name, array) for name, array in constants.items()])
-        posterior = replace(problem.posterior, log_likelihood=changed)
-        return jax.grad(Problem(posterior, problem.data | entries, problem.start).value)(z)
-
-    rounded = {name: (problem.data | constants)[name] for name in lost}
-    whole = {name: jnp.where(jnp.abs(error) >= 1, jnp.sign(error), 0) for name, error in lost.items()}
-    stepped = {
-        name: jnp.where(whole[name] == 0, a, jnp.nextafter(a, whole[name] * np.inf)) for name, a in rounded.items()
-    }
-    there, slope = jax.jvp(gradient, (stepped,), ({name: lost[name] * (whole[name] == 0) for name in lost},))
-    change = jnp.where(on_edge(problem, z), 0, there + slope - gradient(rounded))
-    return ~(norm(change if whitener is None else dot(whitener.T, change)) <= _MOST_SHIFT)
 
 
 @jax.custom_jvp
@@ -217,12 +122,12 @@ def _nan_if_used(tangent: Array, converged: Array) -> Array:
 
 def _implicit(posterior: Posterior, data: dict[str, Any], start: Array, found: Array, whitener: Array | None) -> Any:
     problem = Problem(posterior, data, start)
-    limits, held = problem.limits, on_edge(problem, found) | problem.coordinates.redundant(found)
+    bounds, held = problem.bounds, on_bound(problem, found) | problem.held(found)
 
     def place(y: Array, lower: Array, upper: Array) -> Array:
-        if not problem.has_edges:
+        if not problem.has_bounds:
             return y
-        kink = jnp.where((found == limits.centre) & (limits.weight > 0), limits.centre, found)
+        kink = jnp.where((found == bounds.centre) & (bounds.weight > 0), bounds.centre, found)
         return jnp.where(
             found <= problem.lower, lower, jnp.where(found >= problem.upper, upper, jnp.where(held, kink, y))
         )
@@ -231,7 +136,7 @@ def _implicit(posterior: Posterior, data: dict[str, Any], start: Array, found: A
         return jnp.where(held, y - found, jax.grad(lambda y: problem.value(place(y, problem.lower, problem.upper)))(y))
 
     y = lax.custom_root(residual, found, lambda _, y: y, _linear_solver(problem, whitener, held))
-    return problem.params(place(y, limits.lower, limits.upper))
+    return problem.params(place(y, bounds.lower, bounds.upper))
 
 
 def _linear_solver(problem: Problem, whitener: Any, held: Array) -> Callable[[Callable[[Array], Array], Array], Array]:

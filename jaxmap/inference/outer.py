@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmap.compiler.runtime import precision
+from jaxmap.base.precision import FLOAT64, precision
 from jaxmap.compiler.tracing import trace
-from jaxmap.engine.evaluation import FLOAT64
 from jaxmap.model import Model
 from jaxmap.objective.coordinates import Layout, flatten
 from jaxmap.objective.posterior import Posterior, trace_posterior
@@ -61,7 +60,7 @@ def maximise(
     expand: Callable[[np.ndarray], Expansion], start: np.ndarray, layout: Layout, constraints: Any,
     bounds: dict[str, np.ndarray], tolerance: float, max_steps: int,
 ) -> tuple[Answer, np.ndarray]:  # fmt: skip
-    """The answer, and its point before it is put exactly on any edge. `bounds` holds what the constraints name."""
+    """The answer, and its point before it is put exactly on any bound. `bounds` holds what the constraints name."""
     size, goal = layout.size, Goal(np.float64(tolerance), np.int32(max_steps))  # type: ignore[arg-type]
     blank = Expansion(start, np.zeros(()), np.zeros(size), np.zeros((size, size)))
     model = Model(_quadratic, init=layout.unflatten(start), constraints=constraints)

@@ -18,14 +18,18 @@ class Block(NamedTuple):
     log_weights: np.ndarray
 
 
-def blocks(nodes: int, dimensions: int, size: int) -> list[Block]:
-    """Each takes nodes from all over the grid, so that none lies wholly in the tails. The spare ones weigh nothing."""
+def blocks(nodes: int, free: np.ndarray, size: int) -> list[Block]:
+    """Each takes nodes from all over the grid, so that none lies wholly in the tails. The spare ones weigh nothing.
+
+    The grid is over the coordinates that are `free`.
+    """
     line, weights = special.roots_hermitenorm(nodes)
-    grid = np.array(list(itertools.product(range(nodes), repeat=dimensions)))
+    grid = np.array(list(itertools.product(range(nodes), repeat=int(free.sum()))))
     log_weights = np.sum(np.log(weights / weights.sum())[grid] + line[grid] ** 2 / 2, 1)
     count = math.ceil(len(grid) / size)
     spare = count * size - len(grid)
-    points = np.pad(line[grid], ((0, spare), (0, 0)))
+    points = np.zeros((len(grid) + spare, len(free)))
+    points[: len(grid), free] = line[grid]
     log_weights = np.pad(log_weights, (0, spare), constant_values=-np.inf)
     return [Block(points[first::count], log_weights[first::count]) for first in range(count)]
 

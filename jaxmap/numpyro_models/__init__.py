@@ -10,12 +10,11 @@ import numpy as np
 from jax import Array
 
 from jaxmap import priors
-from jaxmap.compiler.runtime import precision
+from jaxmap.base.names import look_up
+from jaxmap.base.precision import FLOAT64, precision
 from jaxmap.constraints import Constraint
 from jaxmap.data.entries import as_columns, as_numbers
-from jaxmap.engine.evaluation import FLOAT64
 from jaxmap.model import Model
-from jaxmap.names import look_up
 from jaxmap.numpyro_models.adapters import Draws, SitePrior
 from jaxmap.numpyro_models.program import Program, with_constants
 from jaxmap.numpyro_models.reader import Reader
@@ -30,6 +29,15 @@ def from_numpyro(model_fn: Callable[..., Any], example_data: Any) -> Model:
 
     `model_fn` takes the entries of `example_data`, which is one problem's, as keyword arguments. The start is
     the median of the prior. Plain Python values that the model needs as such, like a plate's size, stay as given.
+
+    Example:
+        >>> import numpyro
+        >>> import numpyro.distributions as dist
+        >>> def shrunk(y):
+        ...     numpyro.sample("y", dist.Normal(numpyro.sample("m", dist.Normal(0, 1)), 1), obs=y)
+        >>> data = {"y": np.array([3.0, 6.0])}
+        >>> round(float(jaxmap.fit(jaxmap.from_numpyro(shrunk, data), data).params["m"]), 3)
+        3.0
     """
     given = as_columns(example_data, "example_data")
     arrays = {name: array for name, value in given.items() if (array := as_numbers(value)) is not None}
@@ -51,7 +59,7 @@ def from_numpyro(model_fn: Callable[..., Any], example_data: Any) -> Model:
     log_prior: Any = functools.partial(program.log_density, smooth)
     if lasso:  # the solver must know of a kink by name, and then the other priors go by name too
         log_prior = lasso | {name: SitePrior(functools.partial(program.log_density, [name])) for name in smooth}
-    moves = any(callable(end) for constraint in supports.values() for end in constraint.ends())
+    moves = any(callable(end) for constraint in supports.values() for end in constraint.stated_bounds())
     init = functools.partial(_start_inside, program, supports) if moves else start
     model = _Imported(functools.partial(program.log_density, None), log_prior, init=init, constraints=supports)
     model.drawn = {n: Draws(functools.partial(program.draws, n)) for n, site in latent.items() if is_proper(site)}
@@ -69,6 +77,8 @@ def _start_inside(program: Program, supports: dict[str, Constraint], data: Any) 
     """The prior's median, but where the observations rule that out."""
 
     def inside(value: Array, constraint: Constraint) -> Array:
-        return jnp.clip(value, *(None if end is None else look_up(end, None, data) for end in constraint.ends()))
+        return jnp.clip(
+            value, *(None if end is None else look_up(end, None, data) for end in constraint.stated_bounds())
+        )
 
     return {name: inside(value, supports[name]) for name, value in program.start(data).items()}

@@ -75,7 +75,7 @@ class Transformed(Constraint):
     def bounds(self, shape: Shape, low: Any, high: Any) -> tuple[Any, Any]:
         return -np.inf, np.inf
 
-    def value_ends(self, shape: Shape, low: Any, high: Any) -> tuple[Any, Any]:
+    def value_bounds(self, shape: Shape, low: Any, high: Any) -> tuple[Any, Any]:
         from numpyro.distributions import constraints as theirs
 
         support = self.transform.codomain
@@ -87,8 +87,8 @@ class Transformed(Constraint):
             return np.eye(shape[-1]) - 1, 1.0
         return (np.where(np.eye(shape[-1]), 0, -np.inf), high) if support is theirs.lower_cholesky else (low, high)
 
-    def at_bound(self, on_edge: Array) -> Array:
-        return jnp.zeros(self.transform.forward_shape(on_edge.shape), bool)
+    def at_bound(self, on_bound: Array) -> Array:
+        return jnp.zeros(self.transform.forward_shape(on_bound.shape), bool)
 
     def log_jacobian(self, z: Array, of_bounds: Array) -> Array:
         return jnp.sum(self.transform.log_abs_det_jacobian(z, self.transform(z)))

@@ -6,12 +6,13 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxmap import constraints, priors
+from jaxmap.base.names import look_up
 from jaxmap.compiler.graphs import primitives
 from jaxmap.compiler.tracing import Graph, trace
 from jaxmap.constraints import Constraint
-from jaxmap.names import look_up
 from jaxmap.numpyro_models.adapters import Angle, Transformed
 from jaxmap.numpyro_models.program import Program
 from jaxmap.numpyro_models.sites import (
@@ -59,7 +60,7 @@ class Reader:
                 continue
             own, extreme = supports[moving[0]], self.value(name, functools.partial(extreme_of, side))
             if extreme is not None and type(own) in (Constraint, constraints.Interval):
-                low, high = own.ends()
+                low, high = own.stated_bounds()
                 ends = (low, _tighter(jnp.minimum, high, extreme)), (_tighter(jnp.maximum, low, extreme), high)
                 supports = supports | {moving[0]: constraints.interval(*ends[SIDES.index(side)])}
         return supports
@@ -99,5 +100,5 @@ class Reader:
         return None if loc is None or scale is None else priors.Laplace(loc, scale)
 
 
-def _tighter(pick: Callable[[Any, Any], Any], end: Any, other: Any) -> Any:
+def _tighter(pick: Callable[[Array, Array], Array], end: Any, other: Any) -> Any:
     return other if end is None else lambda params, data: pick(look_up(end, params, data), other(params, data))

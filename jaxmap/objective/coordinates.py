@@ -1,10 +1,14 @@
 """The flat vectors behind a pytree of parameters.
 
-`flat` holds every parameter in the user's units. `z` holds the box coordinates of those that are not fixed.
+`flat` holds every parameter in the user's units. `z` holds their box coordinates, but for those of any leaf that
+is *dropped*, which `support` explains.
 """
 
+import functools
+import itertools
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,8 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmap.base.names import element_names, named_leaves
+from jaxmap.base.types import Params
 from jaxmap.constraints import Constraint
-from jaxmap.names import element_names, named_leaves
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,7 @@ class Layout:
     leaves: tuple[tuple[str, tuple[int, ...]], ...]
 
     @classmethod
-    def of(cls, params: Any) -> "Layout":
+    def of(cls, params: Params) -> "Layout":
         shapes = tuple((name, np.shape(leaf)) for name, leaf in named_leaves(params).items())
         return cls(jax.tree.structure(params), shapes)
 
@@ -40,6 +45,39 @@ class Layout:
     @property
     def names(self) -> list[str]:
         return element_names(self.shapes)
+
+    @functools.cached_property
+    def columns(self) -> dict[str, slice]:
+        """Where each leaf lies in the flattened parameters."""
+        ends = np.cumsum([0] + [math.prod(shape) for _, shape in self.leaves]).tolist()
+        return {name: slice(*span) for name, span in zip(self.shapes, itertools.pairwise(ends), strict=True)}
+
+    def element(self, name: str) -> tuple[str, int] | None:
+        """The leaf of an element such as "w[0]" or "D[0,1]", and its place in the flattened parameters."""
+        leaf, bracket, place = name.partition("[")
+        if not bracket or name in self.shapes or leaf not in self.shapes:
+            return None
+        shape, is_plain = self.shapes[leaf], re.fullmatch(r"\d+(, ?\d+)*\]", place)
+        index = tuple(map(int, place[:-1].split(","))) if is_plain else None
+        if index is None or len(index) != len(shape) or np.any(np.greater_equal(index, shape)):
+            raise ValueError(
+                f"There is no element {name!r}: {leaf!r} has shape {shape}. Name one as result.names does, such as "
+                "w[0] or D[0,1]."
+            )
+        return leaf, self.columns[leaf].start + int(np.ravel_multi_index(index, shape))
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """Of a leaf or of an element."""
+        return self.shapes.get(name, ())
+
+    def assemble(self, values: Mapping[str, Any], leading: tuple[int, ...], xp: Any) -> Any:
+        """The flattened parameters, from every leaf and then any elements. `xp` is NumPy or `jax.numpy`."""
+        columns = [xp.broadcast_to(values[name], leading + shape).reshape(*leading, -1) for name, shape in self.leaves]
+        flat = columns[0] if len(columns) == 1 else xp.concatenate(columns, -1)
+        for name, value in values.items():
+            if element := self.element(name):
+                flat = xp.where(np.arange(self.size) == element[1], xp.asarray(value)[..., None], flat)
+        return flat
 
     def example(self, dtype: np.dtype) -> Any:
         return self.tree.unflatten([jax.ShapeDtypeStruct(shape, dtype) for _, shape in self.leaves])
@@ -60,7 +98,7 @@ def _split(flat: Any, shapes: list[tuple[int, ...]]) -> list[Any]:
     return [flat[..., a:b].reshape(flat.shape[:-1] + s) for a, b, s in zip(ends, ends[1:], shapes, strict=False)]
 
 
-class Limits(NamedTuple):
+class Bounds(NamedTuple):
     """For each box coordinate, its bounds and the term weight * |z - centre| of a Laplace prior."""
 
     lower: Array
@@ -74,7 +112,7 @@ class Coordinates:
     """The maps between `z` and the parameters. It holds no numbers, so equal models share compiled programs."""
 
     layout: Layout
-    maps: tuple[Constraint | None, ...]  # for each leaf, or None if it is fixed
+    maps: tuple[Constraint | None, ...]  # for each leaf, or None if it is dropped
     bounded: bool
     capped: bool  # whether any coordinate has an upper bound
     kinked: bool
@@ -101,11 +139,11 @@ class Coordinates:
         return self.layout.tree.unflatten(leaves)
 
     def params(self, z: Array, flat: Array) -> Any:
-        """The parameters at `z`. The fixed ones come from `flat`."""
+        """The parameters at `z`. The dropped ones come from `flat`."""
         return self._merge([constraint.to_value(part) for constraint, part in self._each(z)], flat)
 
     def as_tree(self, z: Array) -> Any:
-        """Coordinates in the structure of the parameters, for optimisers that go by name. Fixed leaves are empty."""
+        """Coordinates in the structure of the parameters, for optimisers that go by name. Dropped leaves are empty."""
         parts = (part for _, part in self._each(z))
         return self.layout.tree.unflatten([z[:0] if constraint is None else next(parts) for constraint in self.maps])
 
@@ -118,8 +156,8 @@ class Coordinates:
     def folded(self, before: Array, after: Array) -> Array:
         return flatten([constraint.folded(*parts) for constraint, *parts in self._each(before, after)])
 
-    def at_bound(self, on_edge: Array) -> Array:
-        flags = [constraint.at_bound(part) for constraint, part in self._each(on_edge)]
+    def at_bound(self, on_bound: Array) -> Array:
+        flags = [constraint.at_bound(part) for constraint, part in self._each(on_bound)]
         return flatten(self._merge(flags, jnp.zeros(self.layout.size, bool)))
 
     def log_jacobian(self, z: Array, of_bounds: Array) -> Array:

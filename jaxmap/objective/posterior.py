@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmap import likelihoods
+from jaxmap.base.overrides import inherits
+from jaxmap.base.types import Data, Function, Params
 from jaxmap.compiler.graphs import primitives
 from jaxmap.compiler.properties import (
     CLIPPED,
@@ -22,9 +23,8 @@ from jaxmap.compiler.tracing import Traced, is_traced, marked
 from jaxmap.model import Model
 from jaxmap.objective.coordinates import Coordinates, Layout
 from jaxmap.objective.support import Support
-from jaxmap.overrides import inherits
 
-Tracer = Callable[[Callable[[Any, Any], Any]], Traced]
+Tracer = Callable[[Function], Traced]
 
 
 @jax.tree_util.register_dataclass
@@ -34,19 +34,22 @@ class Posterior:
 
     log_likelihood: Traced
     log_prior: Traced  # without the kinks of Laplace priors
-    limits: Traced | None  # if there are bounds or kinks
-    allowed: Traced | None  # whether the fixed values lie inside their constraints, if they have any
+    bounds: Traced | None  # if there are bounds or kinks
+    allowed: Traced | None  # whether the dropped leaves lie inside their constraints, if they have any
     maps: Traced | None  # of the user's own constraints. It is never run, and tells programs apart
     fisher: Traced | None  # if the likelihood knows its Fisher information
     misfit: Traced | None  # if the noise is estimated
     update: Traced | None  # one step of EM
+    prior_terms: Traced | None  # if something is fixed
+    is_fixed: np.ndarray | None  # likewise, for each of the flattened parameters
+    held: np.ndarray | None  # the coordinates that `fixed` holds, if there are any
     coordinates: Coordinates = field(metadata={"static": True})
     jacobian: bool = field(metadata={"static": True})
     least_squares: bool = field(metadata={"static": True})
 
     @property
     def functions(self) -> list[Traced]:
-        return jax.tree.leaves(self, is_leaf=is_traced)
+        return list(filter(is_traced, jax.tree.leaves(self, is_leaf=is_traced)))
 
     @property
     def reads(self) -> set[str]:
@@ -117,18 +120,21 @@ class Posterior:
 
 def trace_posterior(model: Model, support: Support, update: Callable[..., Any] | None, trace: Tracer) -> Posterior:
     coordinates = support.coordinates()
-    family: Any = model.log_likelihood
-    informed = isinstance(family, likelihoods.Likelihood) and family.knows_its_information
-    least_squares = informed and family.is_least_squares and inherits(model, Model, ["total_log_likelihood"])
+    family = model.family if model.family and model.family.knows_its_information else None
+    is_plain_sum = inherits(model, Model, ["total_log_likelihood"])
+    least_squares = family is not None and family.is_least_squares and is_plain_sum
     return Posterior(
         log_likelihood=trace(model.total_log_likelihood),
         log_prior=trace(support.smooth_log_prior(model)),
-        limits=trace(support.limits) if coordinates.bounded or coordinates.kinked else None,
-        allowed=trace(support.holds_fixed) if any(map(support.is_constrained, support.fixed)) else None,
+        bounds=trace(support.bounds) if coordinates.bounded or coordinates.kinked else None,
+        allowed=trace(support.holds_dropped) if any(map(support.is_constrained, support.dropped)) else None,
         maps=trace(support.own_maps) if support.has_own_maps else None,
-        fisher=trace(family.fisher) if informed else None,
-        misfit=trace(family.misfit) if least_squares and family.scale is None else None,
+        fisher=trace(family.fisher) if family else None,
+        misfit=trace(family.misfit) if family and least_squares and family.estimates_noise else None,
         update=trace(_like_params(update)) if update else None,
+        prior_terms=trace(support.own_prior_terms) if support.fixed else None,
+        is_fixed=support.is_fixed if support.fixed else None,
+        held=support.held,
         coordinates=coordinates,
         jacobian=support.jacobian and coordinates.bounded,
         least_squares=least_squares,
@@ -136,7 +142,7 @@ def trace_posterior(model: Model, support: Support, update: Callable[..., Any] |
 
 
 def _like_params(update: Callable[..., Any]) -> Callable[..., Any]:
-    def checked(params: Any, data: Any) -> Any:
+    def checked(params: Params, data: Data) -> Any:
         updated = update(params, data)
         if Layout.of(updated) != Layout.of(params):
             raise ValueError(

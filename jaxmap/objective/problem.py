@@ -9,54 +9,79 @@ from jax import Array
 
 from jaxmap.compiler.tracing import Traced
 from jaxmap.likelihoods import Misfit
-from jaxmap.objective.coordinates import Limits, flatten
+from jaxmap.objective.coordinates import Bounds, flatten
 from jaxmap.objective.derivatives import Derivatives
 from jaxmap.objective.differences import differenced
 from jaxmap.objective.posterior import Posterior
+
+_LEAST_MARGIN = {"float64": 1e-75, "float32": 1e-18}  # inside a bound at 0. Its inverse square is still finite
+_START_INSIDE = 0.01  # of its range, or of 1: where a start on a bound begins in unconstrained coordinates
+_STRIDE, _SLIGHT_SLOPE = 0.5, 0.3  # in those. On the way to a bound the steps stay near 1 while the slope fades
 
 
 class Problem:
     """A posterior with its data. Points are box coordinates `z`, or unconstrained coordinates `u`.
 
-    `lower` and `upper` lie a rounding error inside the true edges, so that terms such as 0 log 0 stay finite.
-    `start` holds all the flattened parameters, and supplies the fixed ones. Unless it is `exact`, the log
-    likelihood lacks the terms that hold no parameter.
+    `lower` and `upper` lie a rounding error inside the true bounds, so that terms such as 0 log 0 stay finite.
+    `start` holds all the flattened parameters, and supplies the fixed ones. Terms of the log likelihood that hold no
+    parameter are left out, unless it is `with_constants`.
+
+    A solver of your own needs `unconstrain`, `unconstrained_value` and perhaps `value`.
     """
 
-    def __init__(self, posterior: Posterior, data: dict[str, Any], start: Array, *, exact: bool = True) -> None:
-        self.posterior, self.data, self.start, self.exact = posterior, data, start, exact
+    def __init__(
+        self, posterior: Posterior, data: dict[str, Any], start: Array, *, with_constants: bool = True
+    ) -> None:
+        self.posterior, self.data, self.start, self.with_constants = posterior, data, start, with_constants
         self.derivatives = Derivatives(forward=posterior.has_forward_mode)
         self.coordinates = posterior.coordinates
-        self.has_edges = posterior.limits is not None
+        self.has_bounds = posterior.bounds is not None
         zeros = jnp.zeros(self.coordinates.size, start.dtype)
-        self.limits = Limits(zeros - jnp.inf, zeros + jnp.inf, zeros, zeros)
-        if posterior.limits:
-            self.limits = posterior.limits(self.coordinates.layout.unflatten(start), data)[posterior.jacobian]
+        self.bounds = Bounds(zeros - jnp.inf, zeros + jnp.inf, zeros, zeros)
+        if posterior.bounds:
+            self.bounds = posterior.bounds(self.coordinates.layout.unflatten(start), data)[posterior.jacobian]
         if not self.coordinates.capped:  # known at compile time, so that XLA drops the work
-            self.limits = self.limits._replace(upper=zeros + jnp.inf)
-        self.lower = self.limits.lower + self.margin(self.limits.lower)
-        self.upper = self.limits.upper - self.margin(self.limits.upper)
+            self.bounds = self.bounds._replace(upper=zeros + jnp.inf)
+        self._stated = self.bounds
+        self.bounds = self.bounds._replace(
+            lower=self.unless_fixed(self.bounds.lower, -jnp.inf), upper=self.unless_fixed(self.bounds.upper, jnp.inf)
+        )
+        self.lower = self.bounds.lower + self.margin(self.bounds.lower)
+        self.upper = self.bounds.upper - self.margin(self.bounds.upper)
 
     @staticmethod
-    def margin(edge: Array) -> Array:
-        smallest = 1e-75 if edge.dtype == jnp.float64 else 1e-18
-        return jnp.where(jnp.isfinite(edge), jnp.maximum(jnp.abs(edge) * jnp.finfo(edge.dtype).eps, smallest), 0)
+    def margin(bound: Array) -> Array:
+        rounding = jnp.abs(bound) * jnp.finfo(bound.dtype).eps
+        return jnp.where(jnp.isfinite(bound), jnp.maximum(rounding, _LEAST_MARGIN[bound.dtype.name]), 0)
+
+    def unless_fixed(self, values: Array, instead: Any) -> Array:
+        """`values` for the coordinates that `fixed` leaves free, and `instead` for the others."""
+        return values if self.posterior.held is None else jnp.where(self.posterior.held, instead, values)
+
+    def held(self, z: Array) -> Array:
+        """The coordinates that are fixed, or that stand still near `z` because others can make their moves."""
+        return self.unless_fixed(self.coordinates.redundant(z), True)
+
+    def restored(self, z: Array) -> Array:
+        """With the fixed coordinates at their values, wherever a search has taken them."""
+        return z if self.posterior.held is None else self.unless_fixed(z, self.coordinates.to_box(self.start))
 
     def first_point(self) -> Array:
         """The start in box coordinates, or NaN if it lies outside the constraints."""
         z = self.coordinates.to_box(self.start)
         if self.posterior.allowed:
             z = jnp.where(self.posterior.allowed(self.coordinates.layout.unflatten(self.start), self.data), z, jnp.nan)
-        if not self.has_edges:
+        if not self.has_bounds:
             return z
-        inside = (z >= self.limits.lower) & (z <= self.limits.upper) & (self.limits.lower < self.limits.upper)
+        inside = (z >= self._stated.lower) & (z <= self._stated.upper) & (self.bounds.lower < self.bounds.upper)
         z = jnp.clip(z, self.lower, self.upper)
-        if self.posterior.jacobian:  # an edge is infinitely far away in unconstrained space
+        if self.posterior.jacobian:  # a bound is infinitely far away in unconstrained space
             z = jnp.where((z <= self.lower) | (z >= self.upper), self.constrain(self.unconstrain(z)), z)
-        return jnp.where(inside, z, jnp.nan)
+        # A fixed coordinate is never read from z, so its fault must show in the others.
+        return jnp.where(inside if self.posterior.held is None else inside.all(), z, jnp.nan)
 
     def params(self, z: Array) -> Any:
-        return self.coordinates.params(z, self.start)
+        return self.coordinates.params(self.restored(z), self.start)
 
     def _apply(
         self, function: Traced, z: Array, pick: Callable[[Any], Array] = lambda output: output, orders: int = 2
@@ -72,10 +97,12 @@ class Problem:
 
         if function.graph.orders >= orders:
             return of_z(z)
-        return differenced(of_z, smooth, self.lower, self.upper, has_gradient=function.graph.orders > 0)(z)
+        return differenced(
+            of_z, smooth, self.lower, self.upper, self.posterior.held, has_gradient=function.graph.orders > 0
+        )(z)
 
     def log_likelihood(self, z: Array) -> Array:
-        if not self.exact:
+        if not self.with_constants:
             return self.posterior.log_likelihood(self.params(z), self.data, up_to_a_constant=True)
         return self._apply(self.posterior.log_likelihood, z)
 
@@ -83,7 +110,22 @@ class Problem:
         return self._apply(self.posterior.log_prior, z) - self.kinks(z)
 
     def kinks(self, z: Array) -> Any:
-        return jnp.sum(self.limits.weight * jnp.abs(z - self.limits.centre)) if self.coordinates.kinked else 0.0
+        return (
+            jnp.sum(self.bounds.weight * jnp.abs(self.restored(z) - self.bounds.centre))
+            if self.coordinates.kinked
+            else 0.0
+        )
+
+    def log_prior_of_fixed(self) -> Array | float:
+        """The part of the log prior that belongs to the fixed values, as far as the priors by name tell it."""
+        posterior, layout = self.posterior, self.coordinates.layout
+        if posterior.prior_terms is None:
+            return 0.0
+        flags, total = dict(zip(layout.shapes, layout.split(posterior.is_fixed), strict=True)), jnp.zeros(())
+        for name, terms in posterior.prior_terms(layout.unflatten(self.start), self.data).items():
+            counted = flags[name] if terms.shape == flags[name].shape else flags[name].all()
+            total += jnp.sum(jnp.where(counted, terms, 0))
+        return total
 
     def penalty(self, z: Array) -> Array:
         """The smooth terms other than the likelihood."""
@@ -120,8 +162,8 @@ class Problem:
         return Local(self, misfit.variance, misfit.rounding)
 
     def _room(self, z: Array) -> tuple[Array, Array, Array]:
-        """The distances to both edges and between them, with 1 in place of any that is infinite."""
-        lower, upper = self.limits.lower, self.limits.upper
+        """The distances to both bounds and between them, with 1 in place of any that is infinite."""
+        lower, upper = self.bounds.lower, self.bounds.upper
         below, above = jnp.where(jnp.isfinite(lower), z - lower, 1), jnp.where(jnp.isfinite(upper), upper - z, 1)
         return below, above, jnp.where(jnp.isfinite(upper - lower), upper - lower, 1)
 
@@ -134,11 +176,14 @@ class Problem:
         return self.coordinates.log_jacobian(z, self.log_stretch(z))
 
     def unconstrain(self, z: Array) -> Array:
-        """A log or a logit of each bounded coordinate. One on an edge is moved a little inside."""
+        """A log or a logit of each bounded coordinate. One on a bound is moved a little inside."""
         if not self.coordinates.bounded:
             return z
         below, above, width = self._room(z)
-        below, above = jnp.where(z <= self.lower, 0.01 * width, below), jnp.where(z >= self.upper, 0.01 * width, above)
+        below, above = (
+            jnp.where(z <= self.lower, _START_INSIDE * width, below),
+            jnp.where(z >= self.upper, _START_INSIDE * width, above),
+        )
         return jnp.where(jnp.isfinite(self.lower) | jnp.isfinite(self.upper), jnp.log(below / above), z)
 
     def constrain(self, u: Array) -> Array:
@@ -148,24 +193,24 @@ class Problem:
         if not self.coordinates.capped:
             return jnp.where(has_lower, self.lower + jnp.exp(jnp.where(has_lower, u, 0)), u)
         width = self._room(u)[2]
-        upwards = has_lower & ~(has_upper & (u > 0))  # measured from the nearer edge, which keeps it inside
+        upwards = has_lower & ~(has_upper & (u > 0))  # measured from the nearer bound, which keeps it inside
         growth = jnp.exp(jnp.where(upwards, u, jnp.where(has_upper, -u, 0)))
         distance = jnp.where(has_lower & has_upper, width * growth / (1 + growth), growth)
         return jnp.where(upwards, self.lower + distance, jnp.where(has_upper, self.upper - distance, u))
 
-    def nears_edge(self, gradient: Array, step: Array) -> Array:
-        """Whether a search has little left to gain but is still striding towards an edge, which `u` never reaches."""
+    def nears_bound(self, gradient: Array, step: Array) -> Array:
+        """Whether a search has little left to gain but is still striding towards a bound, which `u` never reaches."""
         if not self.coordinates.bounded:
             return jnp.array(False)
-        edge = jnp.where(step < 0, jnp.isfinite(self.lower), jnp.isfinite(self.upper))
-        return jnp.any(edge & (jnp.abs(step) > 0.5) & (gradient * step < 0) & (jnp.abs(gradient) < 0.3))
+        bound = jnp.where(step < 0, jnp.isfinite(self.lower), jnp.isfinite(self.upper))
+        return jnp.any(bound & (jnp.abs(step) > _STRIDE) & (gradient * step < 0) & (jnp.abs(gradient) < _SLIGHT_SLOPE))
 
     def unconstrained_value(self, u: Array) -> Array:
-        """The same function over `u`. Its minimum is the same mode, unless that lies on an edge."""
+        """The same function over `u`. Its minimum is the same mode, unless that lies on a bound."""
         if self.coordinates.is_identity:
             return self.value(self.constrain(u))
-        held = self.coordinates.redundant(self.first_point())
-        return self.value(self.constrain(jnp.where(held, jax.lax.stop_gradient(u), u)))
+        redundant = self.coordinates.redundant(self.first_point())
+        return self.value(self.constrain(jnp.where(redundant, jax.lax.stop_gradient(u), u)))
 
 
 class Local(NamedTuple):

@@ -1,7 +1,8 @@
-"""Routes to the mode. Pass one of these, or its name, as `solver=`."""
+"""Ways to find the mode. Pass one of these, or its name, as `solver=`."""
 
+from jaxmap.objective.problem import Problem
 from jaxmap.solvers.anneal import Anneal
-from jaxmap.solvers.base import Solver
+from jaxmap.solvers.base import Goal, Solver
 from jaxmap.solvers.bfgs import BFGS
 from jaxmap.solvers.em import EM
 from jaxmap.solvers.gauss_newton import GaussNewton
@@ -17,9 +18,11 @@ __all__ = [
     "Anneal",
     "ConjugateGradient",
     "GaussNewton",
+    "Goal",
     "JaxScipyBFGS",
     "Newton",
     "NewtonCG",
     "Optax",
+    "Problem",
     "Solver",
 ]

@@ -8,9 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmap.base.linalg import choose
 from jaxmap.objective.problem import Problem
 from jaxmap.solvers.base import Goal, Solver, natural_units
-from jaxmap.solvers.linalg import choose
+
+_COOLING, _COOLED = 0.25, 0.01  # the last share of the sweeps, and what is left of each temperature after it
+_STRIDE_RANGE = 30  # either way, which serves both exploring a mode and jumping to another
+_STRIDE_GROWTH = 1.1  # after a move that is accepted. Two that are not undo it, so a third are accepted
+_SEARCH_SHARE = 0.9  # of max_steps. The rest are for Newton's method
+_INSIDE = 1e-7  # of a uniform draw, so that its logarithm and its normal quantile are finite in float32
 
 
 class State(NamedTuple):
@@ -28,6 +34,7 @@ class State(NamedTuple):
 class Anneal(Solver):
     """Metropolis chains sample posterior^(1/T) at temperatures from 1 to `hottest`, and neighbours swap points.
 
+    A move is accepted with probability exp(-(f' - f) / T), and a swap with exp((f_i - f_j) (1/T_i - 1/T_j)).
     Each chain adapts its stride to accept a third of its moves. Over the last quarter of the `sweeps` the whole
     ladder cools a hundredfold, so that the best point seen lies near the top of its mode.
     """
@@ -41,7 +48,7 @@ class Anneal(Solver):
             raise ValueError(f"{self} needs sweeps >= 1, chains >= 2 and a finite hottest > 1.")
 
     def budget(self, max_steps: int | None) -> int:
-        return self.sweeps if max_steps is None else min(self.sweeps, max_steps * 9 // 10)
+        return self.sweeps if max_steps is None else min(self.sweeps, int(_SEARCH_SHARE * max_steps))
 
     def init(self, problem: Problem, z: Array) -> State:
         u = problem.unconstrain(z)
@@ -56,25 +63,24 @@ class Anneal(Solver):
     def step(self, problem: Problem, state: State, goal: Goal) -> State:
         size, dtype = state.x.size, state.x.dtype
         key = jax.random.fold_in(jax.random.key(goal.seed), state.steps)
-        draws = jax.random.uniform(key, (self.chains, size + 3), dtype, 1e-7, 1 - 1e-7)
-        temperatures = self._ladder(state.x) * 0.01 ** jnp.maximum(0, 4 * state.steps / goal.max_steps - 3).astype(
-            dtype
-        )
+        draws = jax.random.uniform(key, (self.chains, size + 3), dtype, _INSIDE, 1 - _INSIDE)
+        for_moves, (for_swaps, for_acceptance, for_strides) = draws[:, :size], draws[:, size:].T
+        cooled = jnp.maximum(0, 1 - (1 - state.steps / goal.max_steps) / _COOLING).astype(dtype)
+        temperatures = self._ladder(state.x) * _COOLED**cooled
 
-        # Strides vary thirtyfold either way, which serves both exploring a mode and jumping to another.
-        strides = state.strides * 30 ** (2 * draws[:, -1] - 1)
-        trials = state.points + strides[:, None] * state.units * jax.scipy.special.ndtri(draws[:, :size])
+        strides = state.strides * _STRIDE_RANGE ** (2 * for_strides - 1)
+        trials = state.points + strides[:, None] * state.units * jax.scipy.special.ndtri(for_moves)
         values = jax.vmap(problem.unconstrained_value)(trials)
-        accepted = jnp.isfinite(values) & (values - state.values < -temperatures * jnp.log(draws[:, -2]))
+        accepted = jnp.isfinite(values) & (values - state.values < -temperatures * jnp.log(for_acceptance))
         points, values = jnp.where(accepted[:, None], trials, state.points), jnp.where(accepted, values, state.values)
-        strides = state.strides * jnp.where(accepted, 1.1, 1.1**-0.5).astype(dtype)
+        strides = state.strides * jnp.where(accepted, _STRIDE_GROWTH, _STRIDE_GROWTH**-0.5).astype(dtype)
 
         own = jnp.arange(self.chains)
         partner = jnp.clip(own + jnp.where((own + state.steps) % 2 == 0, 1, -1), 0, self.chains - 1)
         gain = (values - values[partner]) * (1 / temperatures - 1 / temperatures[partner])
-        order = jnp.where(jnp.log(draws[jnp.minimum(own, partner), -3]) < gain, partner, own)
+        order = jnp.where(jnp.log(for_swaps[jnp.minimum(own, partner)]) < gain, partner, own)
 
         best = jnp.argmin(values)
-        x, value = choose(values[best] < state.value, (points[best], values[best]), state[:2])
+        x, value = choose(values[best] < state.value, (points[best], values[best]), (state.x, state.value))
         steps = state.steps + 1
         return State(x, value, points[order], values[order], strides, state.units, steps, steps >= goal.max_steps)

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmap.base.linalg import gram
 from jaxmap.objective.coordinates import flatten
 from jaxmap.objective.problem import Local, Problem
-from jaxmap.solvers.active_set import on_edge
+from jaxmap.solvers.active_set import on_bound
 from jaxmap.solvers.curvature import quadratic_model
 from jaxmap.solvers.jumps import misses_a_jump
-from jaxmap.solvers.linalg import gram
 from jaxmap.status import Status
 
 
@@ -56,7 +56,7 @@ class Answer(NamedTuple):
 
 def make_answer(problem: Problem, ending: Ending, *, errors: bool, by_qr: bool) -> Answer:
     z, whitener, status = ending.x, ending.whitener, ending.status
-    coordinates, limits = problem.coordinates, problem.limits
+    coordinates, bounds = problem.coordinates, problem.bounds
     log_likelihood, log_prior = problem.log_likelihood(z), problem.log_prior(z)
     log_posterior = log_likelihood + log_prior
     objective = -log_posterior - (problem.log_jacobian(z) if problem.posterior.jacobian else 0.0)
@@ -68,12 +68,12 @@ def make_answer(problem: Problem, ending: Ending, *, errors: bool, by_qr: bool) 
         missed = (status == Status.CONVERGED) & misses_a_jump(problem, z, whitener)
         status = jnp.where(missed, jnp.int8(Status.STALLED), status)
     folded = coordinates.folded(ending.previous, z) & (status == Status.CONVERGED)
-    edge = on_edge(problem, z) | folded
+    is_bound = on_bound(problem, z) | folded
 
     noise_scale = freedom = None
     if problem.posterior.misfit:
         misfit = problem.misfit(z)
-        moving = ~edge & ~coordinates.redundant(z)
+        moving = ~is_bound & ~problem.held(z)
         freedom = misfit.observations - jnp.sum(moving, dtype=z.dtype)
         variance = misfit.variance * misfit.observations / freedom
         noise_scale = jnp.where(freedom > 0, jnp.sqrt(variance), jnp.nan)
@@ -81,23 +81,24 @@ def make_answer(problem: Problem, ending: Ending, *, errors: bool, by_qr: bool) 
         status = jnp.where(too_few, jnp.int8(Status.NOT_IDENTIFIED), status)
     if problem.posterior.misfit and whitener is not None:
         # Gauss-Newton errors with RSS / (n - k), as least-squares programs give.
-        *_, curvature = quadratic_model(Local(problem, variance, 0.0), z, exact=False, by_qr=by_qr)
+        *_, curvature = quadratic_model(Local(problem, variance, 0.0), z, by_information=True, by_qr=by_qr)
         whitener = jnp.sqrt(variance) * curvature.whitener(moving, jnp.zeros_like(z))
 
     def to_flat(z: Array) -> Array:
         return flatten(problem.params(z))
 
-    exact = jnp.where(z <= problem.lower, limits.lower, jnp.where(z >= problem.upper, limits.upper, z))
-    exact = jnp.where(folded, 0, exact) if problem.has_edges else z
-    at_bound = coordinates.at_bound(edge) & (status != Status.NON_FINITE)
+    # From a margin inside each bound onto the bound itself.
+    snapped = jnp.where(z <= problem.lower, bounds.lower, jnp.where(z >= problem.upper, bounds.upper, z))
+    snapped = jnp.where(folded, 0, snapped) if problem.has_bounds else z
+    at_bound = coordinates.at_bound(is_bound) & (status != Status.NON_FINITE)
     std_errors, covariance, root = jnp.full(at_bound.shape, jnp.nan, z.dtype), None, None
     if whitener is not None:
-        whitener = whitener if coordinates.is_identity else jax.jacfwd(to_flat)(exact) @ whitener
+        whitener = whitener if coordinates.is_identity else jax.jacfwd(to_flat)(snapped) @ whitener
         known = (status == Status.CONVERGED) & ~at_bound
         std_errors = jnp.where(known, jnp.sqrt(jnp.sum(whitener**2, -1)), jnp.nan)
         covariance = jnp.where(known[:, None] & known, gram(whitener), jnp.nan) if errors else None
         root = jnp.where(known[:, None], whitener, 0) if errors and by_qr else None
-    found = to_flat(exact), log_likelihood, log_posterior, objective
+    found = to_flat(snapped), log_likelihood, log_posterior, objective
     params, log_likelihood, log_posterior, objective = (
         jnp.where(status == Status.NON_FINITE, jnp.nan, v) for v in found
     )

@@ -6,12 +6,19 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmap.base.linalg import choose, diagonal_of, dot, gram, inverse_root
 from jaxmap.objective.problem import Problem
 from jaxmap.solvers.base import Goal, Solver, variances
-from jaxmap.solvers.linalg import choose, diagonal_of, dot, gram, inverse_root
 from jaxmap.solvers.line_search import judge_trial
 
-_FEW = 16
+_FEW = 16  # parameters, up to which t is never under 1, and the rank-one update is used
+_LEAST_SCALING, _LEAST_AFTER_A_CUT = 0.9, 0.6  # t for more parameters, after a whole step and after a shortened one
+_MOST_SCALING = 10
+_NO_CURVATURE_SCALING = 2  # t after a step along which the slope did not ease
+_RANK_ONE_FROM, _RANK_ONE_TO = 1.02, 2  # t. Nearer to 1, that update divides by little more than rounding
+_MOST_GROWTH = 2  # of a step over the last one, in the metric of the curvature
+_HOPELESS = 1e-4  # of the gain that the tolerance allows. A trial that promises less is not worth making
+_NEARLY_THERE = 3  # the squared decrement under which a stride towards a bound is left to the active set
 
 
 class State(NamedTuple):
@@ -49,32 +56,37 @@ class BFGS(Solver):
         return State(x, value, gradient, inverse, direction, jnp.ones_like(value), jnp.int32(0), hopeless)
 
     def step(self, problem: Problem, state: State, goal: Goal) -> State:
-        s = state.fraction * state.direction
-        value, gradient = problem.derivatives.gradient(problem.unconstrained_value, state.x + s)
-        slope = dot(state.gradient, s)
-        accepted, shrink = judge_trial(state.value, value, slope, dot(gradient, s))
+        step = state.fraction * state.direction
+        value, gradient = problem.derivatives.gradient(problem.unconstrained_value, state.x + step)
+        slope = dot(state.gradient, step)
+        accepted, shrink = judge_trial(state.value, value, slope, dot(gradient, step))
+        inverse = _updated(state, step, gradient - state.gradient, accepted)
+        x, value, gradient = choose(accepted, (state.x + step, value, gradient), (state.x, state.value, state.gradient))
 
-        y = gradient - state.gradient
-        moved = dot(state.inverse, y)
-        sy, ymy = dot(s, y), dot(y, moved)
-        curved = accepted & (sy > 0)
-        least = 1 if s.size <= _FEW else jnp.where(state.fraction < 1, 0.6, 0.9)
-        growth = jnp.where(curved, jnp.clip(sy / ymy, least, 10), jnp.where(accepted, 2, 1))
-        rank_two = (growth, s, (0.5 * (1 + growth * ymy / sy) * s - growth * moved) / sy)
-        rank_one = (1, s - moved, 0.5 * (s - moved) / (sy - ymy))
-        growth, a, b = choose(curved & (growth > 1.02) & (growth < 2) & (s.size <= _FEW), rank_one, rank_two)
-        a, b = jnp.where(curved, a, 0), jnp.where(curved, b, 0)
-        inverse = growth * state.inverse + a[:, None] * b + b[:, None] * a
-
-        x, value, gradient = choose(accepted, (state.x + s, value, gradient), state[:3])
         direction = -dot(inverse, gradient)
         squared_decrement = -dot(gradient, direction)
-        # No step is more than twice as long as the last, in the metric of the curvature.
-        longest = 2 * jnp.sqrt(-state.fraction * slope / squared_decrement)
+        longest = _MOST_GROWTH * jnp.sqrt(-state.fraction * slope / squared_decrement)
         fraction = jnp.where(accepted, jnp.where(longest < 1, longest, 1), state.fraction * shrink)
-        arrived = accepted & (squared_decrement <= goal.tolerance**2)
-        lost = ~(fraction * squared_decrement > 1e-4 * goal.tolerance**2)
-        at_edge = accepted & (squared_decrement < 3) & problem.nears_edge(gradient, direction)
-        done = arrived | lost | at_edge | (state.steps + 1 >= goal.max_steps)
-        x = jnp.where(arrived & (squared_decrement > 0), x + direction, x)
+
+        has_arrived = accepted & (squared_decrement <= goal.tolerance**2)
+        is_lost = ~(fraction * squared_decrement > _HOPELESS * goal.tolerance**2)
+        nears_bound = accepted & (squared_decrement < _NEARLY_THERE) & problem.nears_bound(gradient, direction)
+        done = has_arrived | is_lost | nears_bound | (state.steps + 1 >= goal.max_steps)
+        x = jnp.where(has_arrived & (squared_decrement > 0), x + direction, x)
         return State(x, value, gradient, inverse, direction, fraction, state.steps + 1, done)
+
+
+def _updated(state: State, s: Array, y: Array, accepted: Array) -> Array:
+    """The inverse Hessian. Either update is written as t M + a b' + b a'."""
+    my = dot(state.inverse, y)
+    sy, ymy = dot(s, y), dot(y, my)
+    is_curved = accepted & (sy > 0)
+    least = 1 if s.size <= _FEW else jnp.where(state.fraction < 1, _LEAST_AFTER_A_CUT, _LEAST_SCALING)
+    t = jnp.where(is_curved, jnp.clip(sy / ymy, least, _MOST_SCALING), jnp.where(accepted, _NO_CURVATURE_SCALING, 1))
+
+    rank_two = t, s, (0.5 * (1 + t * ymy / sy) * s - t * my) / sy
+    rank_one = 1, s - my, 0.5 * (s - my) / (sy - ymy)
+    suits_rank_one = is_curved & (t > _RANK_ONE_FROM) & (t < _RANK_ONE_TO) & (s.size <= _FEW)
+    t, a, b = choose(suits_rank_one, rank_one, rank_two)
+    a, b = jnp.where(is_curved, a, 0), jnp.where(is_curved, b, 0)
+    return t * state.inverse + a[:, None] * b + b[:, None] * a

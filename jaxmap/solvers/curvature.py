@@ -5,12 +5,20 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmap.objective.problem import Local
-from jaxmap.solvers.active_set import Face, find_face
-from jaxmap.solvers.linalg import diagonal_of, dot, gram, inverse_root, invert_triangle
+from jaxmap.base.linalg import diagonal_of, dot, gram, inverse_root, invert_triangle
+from jaxmap.objective.problem import Local, Problem
+from jaxmap.solvers.active_set import ActiveSet, find_active_set
 
 _ABOVE_ROUNDING = 1e-13  # of a float64 Hessian's diagonal
 _NO_CURVATURE = 1e-150  # stands in for 0, so that a root can be inverted
+
+# The share of its diagonal within which H counts as singular. Its reciprocal limits the inflation of a variance.
+_SINGULAR_IN_FLOAT32 = 1e-4
+_SINGULAR = 1e-13  # which leaves the standard errors about 3 digits
+_SINGULAR_BEFORE_QR = 1e-10  # which leaves them 6, where a more accurate attempt is at hand
+_SINGULAR_BY_QR = 1e-22
+_SINGULAR_BY_DIFFERENCES = 1e-7  # which give about half the digits of float64
+_LEAST_PADDING = 1e-30  # of a diagonal, far below _SINGULAR_BY_QR, so that a flat direction has an inverse
 
 
 class Matrix(NamedTuple):
@@ -59,43 +67,52 @@ def is_regular(whitener: Array, diagonal: Array, least_damping: float) -> Array:
 
 
 def quadratic_model(
-    local: Local, z: Array, *, exact: bool, by_qr: bool, wary: bool = False
-) -> tuple[Array, Array, Face, Curvature]:
-    """The smooth value and gradient, the face, and the Hessian: exact, or the Fisher information plus the prior's."""
+    local: Local, z: Array, *, by_information: bool = False, by_qr: bool = False, qr_follows: bool = False
+) -> tuple[Array, Array, ActiveSet, Curvature]:
+    """The smooth value and gradient, the active set, and the Hessian or else the information plus the prior's."""
     problem, derivatives = local.problem, local.problem.derivatives
-    least = 1e-4 if z.dtype == jnp.float32 else 1e-22 if by_qr else 1e-10 if wary else 1e-13
-    least = max(least, 1e-7) if problem.posterior.numerical else least
-    if exact and not (by_qr and problem.posterior.fisher):
+    least = _least_damping(problem, z, by_qr, qr_follows)
+    if not by_information and not (by_qr and problem.posterior.fisher):
         value, gradient, matrix = derivatives.hessian(local.smooth, z)
     else:
         value, gradient = derivatives.gradient(local.smooth, z)
         columns, prior = problem.fisher_root(z), derivatives.hessian(local.penalty, z)[2]
         matrix = gram(columns) + prior
-    face = find_face(local, z, gradient, diagonal_of(matrix))
+    active = find_active_set(local, z, gradient, diagonal_of(matrix))
     if not by_qr:
         finite = jnp.isfinite(matrix)
-        sound = jnp.all(finite | ~(face.free[:, None] & face.free))
+        sound = jnp.all(finite | ~(active.free[:, None] & active.free))
         matrix = jnp.where(finite, matrix, 0)
-        return value, gradient, face, Matrix(matrix, diagonal_of(matrix), sound, least)
+        return value, gradient, active, Matrix(matrix, diagonal_of(matrix), sound, least)
 
     # In a basis that roughly whitens it, the curvature is near the identity and safe to form.
-    both_free = face.free[:, None] & face.free
+    both_free = active.free[:, None] & active.free
     if problem.posterior.fisher:
-        columns = jnp.where(face.free[:, None], columns, 0)
-        diagonal = jnp.sum(columns**2, -1) + jnp.where(face.free, jnp.maximum(diagonal_of(prior), 0), 0)
-        padding = jnp.where(diagonal > 0, jnp.maximum(diagonal_of(prior), 1e-30 * diagonal), _NO_CURVATURE)
-        root = _stacked_root(columns.T, face.free, padding)
+        columns = jnp.where(active.free[:, None], columns, 0)
+        diagonal = jnp.sum(columns**2, -1) + jnp.where(active.free, jnp.maximum(diagonal_of(prior), 0), 0)
+        padding = jnp.where(diagonal > 0, jnp.maximum(diagonal_of(prior), _LEAST_PADDING * diagonal), _NO_CURVATURE)
+        root = _stacked_root(columns.T, active.free, padding)
     else:
-        diagonal = jnp.where(face.free, jnp.abs(diagonal_of(matrix)), 0)
-        root = damped_root(jnp.where(both_free, matrix, jnp.diag(~face.free)))
+        diagonal = jnp.where(active.free, jnp.abs(diagonal_of(matrix)), 0)
+        root = damped_root(jnp.where(both_free, matrix, jnp.diag(~active.free)))
     basis = invert_triangle(root).T * both_free
-    if exact:
-        whitened = jnp.where(face.free, derivatives.hessian(local.smooth, z, basis)[2], 0) @ basis.T
+    if not by_information:
+        whitened = jnp.where(active.free, derivatives.hessian(local.smooth, z, basis)[2], 0) @ basis.T
     else:
         whitened = gram(basis @ columns) + basis @ jnp.where(both_free, prior, 0) @ basis.T
-    correction = jnp.linalg.cholesky(whitened + jnp.diag(~face.free)).T
+    correction = jnp.linalg.cholesky(whitened + jnp.diag(~active.free)).T
     sound = jnp.isfinite(correction.sum()) & is_regular(basis.T, diagonal, least)
-    return value, gradient, face, Root(jnp.where(sound, correction @ root, root), diagonal, sound, least)
+    return value, gradient, active, Root(jnp.where(sound, correction @ root, root), diagonal, sound, least)
+
+
+def _least_damping(problem: Problem, z: Array, by_qr: bool, qr_follows: bool) -> float:
+    if z.dtype == jnp.float32:
+        return _SINGULAR_IN_FLOAT32
+    if problem.posterior.numerical:
+        return _SINGULAR_BY_DIFFERENCES
+    if by_qr:
+        return _SINGULAR_BY_QR
+    return _SINGULAR_BEFORE_QR if qr_follows else _SINGULAR
 
 
 def damped_root(matrix: Array) -> Array:

@@ -9,69 +9,89 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmap.base.linalg import choose
 from jaxmap.objective.problem import Local
-from jaxmap.solvers.linalg import choose
 from jaxmap.solvers.trust_region import Proposal
 from jaxmap.solvers.verdict import DEFAULT_TOLERANCE
 from jaxmap.status import Status
 
-_PATIENCE = 12
-_DRIFTING = 4
+_RESTING = 3  # steps with no measurable gain on offer, after which too fine a tolerance gives way
+_PATIENCE = 12  # and after which the problem is given up. Probes of several lengths fit in between
+_ASYMPTOTE_STREAK = 4  # steps in a row that gain less and are no shorter, as on the way to separated data's asymptote
+_SAME_LENGTH = 0.85  # of the last step. Newton's steps towards the flat minimum of x^4 shrink to 2/3
+_VALUE_ULPS = 4  # the rounding of a value
+_CLEAR_OF_NOISE, _CLEAR_ULPS = 1e3, 1e5  # a gain must be so far above rounding before two are compared
+_GAIN_THAT_MATTERS = 1e-4  # in log density
 _CRAWLING = 150  # steps with no gain that matters
+_UNKNOWN_SCALE = 3  # times as many, for an objective so small that it may not be a log density
+_HUGE = 0.3  # the power of the largest float at which a parameter has escaped: its cube is still finite
 _UNRESOLVED = 0.1  # standard deviations by which rounding moves the parameters of a collapsed posterior
 _COLLAPSE_GAIN = 50  # in the log posterior. Each effect gains over 100 as its scale falls so far
-_GENTLE = 1e3  # its slope, in the same units. A start far out on an exponential is as narrow, and much steeper
+_GENTLE = 1e3  # its slope, in standard deviations. A start far out on an exponential is as narrow, and much steeper
 
 
 class History(NamedTuple):
     first_value: Array
     length: Array  # of the last step that gained something
     gain: Array
-    drift: Array  # how many such steps in a row gained less, yet were no shorter
+    streak: Array  # how many such steps in a row gained less, yet were no shorter
     quiet: Array  # steps with no measurable gain on offer since then
     mark: Array  # the value after the last gain that mattered
     crawl: Array  # steps since then
 
+    @property
+    def is_at_rest(self) -> Array:
+        return self.quiet >= _RESTING
+
 
 def empty_history(z: Array) -> History:
-    zero = jnp.zeros((), z.dtype)
-    return History(zero + jnp.nan, zero, zero, jnp.int32(0), jnp.int32(0), zero + jnp.inf, jnp.int32(0))
-
-
-def is_at_rest(history: History) -> Array:
-    return history.quiet >= 3
+    zero, none = jnp.zeros((), z.dtype), jnp.int32(0)
+    return History(zero + jnp.nan, length=zero, gain=zero, streak=none, quiet=none, mark=zero + jnp.inf, crawl=none)
 
 
 def record(history: History, local: Local, value: Array, proposal: Proposal, accepted: Array, floor: Array) -> History:
-    first = jnp.where(jnp.isnan(history.first_value), value, history.first_value)
+    """`value` is that at the start of the step, and `floor` the decrement that rounding can cause."""
     eps, gain = jnp.finfo(value.dtype).eps, jnp.abs(proposal.gain)
-    so_far = jnp.minimum(jnp.abs(first - value), local.dispersion)
+    first = jnp.where(jnp.isnan(history.first_value), value, history.first_value)
+
     # The value's own size understates its rounding where terms cancel, as they do far out on an asymptote.
-    blur = 4 * eps * jnp.abs(value) + floor**2 + jnp.where(history.drift >= _DRIFTING, eps, eps**2) * so_far
-    measurable, clear = gain > blur, gain > 1e3 * blur + 1e5 * eps * so_far
-    drifting = (proposal.length >= 0.85 * history.length) & (gain < history.gain)
-    drift = jnp.where(clear, jnp.where(drifting, history.drift + 1, history.drift // 2), history.drift)
-    # A gain matters in standard deviations or, for an objective that is too small to be in them, against its size.
-    matters = history.mark - value > 1e-4 * jnp.minimum(local.dispersion, jnp.abs(value))
+    gained = jnp.minimum(jnp.abs(first - value), local.dispersion)
+    of_cancelling = jnp.where(history.streak >= _ASYMPTOTE_STREAK, eps, eps**2) * gained
+    noise = _VALUE_ULPS * eps * jnp.abs(value) + floor**2 + of_cancelling
+    is_measurable = gain > noise
+    is_clear = gain > _CLEAR_OF_NOISE * noise + _CLEAR_ULPS * eps * gained
+
+    goes_on = (proposal.length >= _SAME_LENGTH * history.length) & (gain < history.gain)
+    streak = jnp.where(goes_on, history.streak + 1, history.streak // 2)
+    streak = jnp.where(is_clear, streak, history.streak)
+
+    # A gain matters in log density or, for an objective that is too small to be one, against its size.
+    matters = history.mark - value > _GAIN_THAT_MATTERS * jnp.minimum(local.dispersion, jnp.abs(value))
     mark, crawl = choose(matters, (value, 0), (history.mark, history.crawl + 1))
-    moved = History(first, proposal.length, gain, drift, jnp.int32(0), mark, crawl)
-    return choose(accepted & measurable, moved, History(first, *history[1:4], history.quiet + ~measurable, mark, crawl))
+
+    history = history._replace(first_value=first, mark=mark, crawl=crawl)
+    moved = history._replace(length=proposal.length, gain=gain, streak=streak, quiet=jnp.int32(0))
+    stayed = history._replace(quiet=history.quiet + ~is_measurable)
+    return choose(accepted & is_measurable, moved, stayed)
 
 
 def diagnose(history: History, local: Local, z: Array, proposal: Proposal, floor: Array) -> tuple[Array, Array]:
     """Whether to give up, and with which status."""
-    escaped = jnp.any(jnp.abs(z) > jnp.finfo(z.dtype).max ** 0.3) & (history.length > 0)
-    stationary = proposal.steepness <= DEFAULT_TOLERANCE[z.dtype.name] * jnp.sqrt(local.dispersion)
-    status = jnp.where(stationary, Status.NOT_IDENTIFIED, Status.STALLED)
-    crawling = jnp.where(jnp.abs(history.mark) < local.dispersion, 3 * _CRAWLING, _CRAWLING)  # its scale is unknown
-    give_up = escaped | (history.quiet >= _PATIENCE) | (history.crawl >= crawling)
-    drifting = history.drift >= _DRIFTING
-    deviation = jnp.sqrt(local.dispersion)
-    unresolved = (floor > _UNRESOLVED * deviation) & ~stationary
+    huge, deviation = jnp.finfo(z.dtype).max ** _HUGE, jnp.sqrt(local.dispersion)
+    has_escaped = jnp.any(jnp.abs(z) > huge) & (history.length > 0)
+    most_crawl = jnp.where(jnp.abs(history.mark) < local.dispersion, _UNKNOWN_SCALE * _CRAWLING, _CRAWLING)
+    give_up = has_escaped | (history.quiet >= _PATIENCE) | (history.crawl >= most_crawl)
+
+    is_stationary = proposal.steepness <= DEFAULT_TOLERANCE[z.dtype.name] * deviation
+    is_unresolved = (floor > _UNRESOLVED * deviation) & ~is_stationary
     # Beside a bound at 0 rounding sets no limit, and the slope of a scale on that bound does not count.
-    gained = history.first_value - history.mark > _COLLAPSE_GAIN * local.dispersion
-    needle = jnp.any(proposal.region.metric > jnp.finfo(z.dtype).max ** 0.3) & (~stationary | gained)
-    collapsed = (unresolved | needle) & (proposal.steepness < _GENTLE * deviation)
+    has_gained_much = history.first_value - history.mark > _COLLAPSE_GAIN * local.dispersion
+    is_too_narrow = jnp.any(proposal.region.metric > huge) & (~is_stationary | has_gained_much)
+    has_collapsed = (is_unresolved | is_too_narrow) & (proposal.steepness < _GENTLE * deviation)
     # In a quadratic, either is only a direction that the arithmetic cannot resolve.
-    endless = (drifting | collapsed) & (not local.problem.posterior.has_no_asymptote)
-    return give_up, jnp.where(escaped | endless, Status.NO_MODE, status)
+    is_endless = ((history.streak >= _ASYMPTOTE_STREAK) | has_collapsed) & (
+        not local.problem.posterior.has_no_asymptote
+    )
+
+    status = jnp.where(is_stationary, Status.NOT_IDENTIFIED, Status.STALLED)
+    return give_up, jnp.where(has_escaped | is_endless, Status.NO_MODE, status)

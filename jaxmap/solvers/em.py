@@ -1,16 +1,23 @@
-"""Expectation-maximisation from the user's own two steps, accelerated by SQUAREM."""
+"""Expectation-maximisation from the user's own two steps, accelerated by SQUAREM.
+
+See Varadhan's talk "SQUAREM: an R package for accelerating slowly convergent fixed-point iterations", useR! 2010.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmap.base.linalg import choose, norm
+from jaxmap.base.types import Data, Function, Params
 from jaxmap.objective.coordinates import flatten
 from jaxmap.objective.problem import Problem
 from jaxmap.solvers.base import Goal, Solver
-from jaxmap.solvers.linalg import choose, norm
+
+_FIRST_LONGEST, _LEAST_LONGEST = 4, 2  # the limit on a, where 1 is two plain updates
+_GROWTH, _SHRINKAGE = 2, 4  # of that limit, after an extrapolation that is kept and after one that is not
 
 
 class State(NamedTuple):
@@ -31,16 +38,22 @@ class EM(Solver):
     v = x2 - x1 - r and a = |r| / |v|, and updated once more. That point is kept only if it is higher than x2.
     """
 
-    e_step: Callable[[Any, Any], Any] = field(compare=False)
-    m_step: Callable[[Any, Any], Any] = field(compare=False)
+    e_step: Function = field(compare=False)
+    m_step: Function = field(compare=False)
     accelerate: bool = True
 
-    def update(self, params: Any, data: Any) -> Any:
+    @property
+    def traced_update(self) -> Callable[[Params, Data], Params]:
+        return self._update
+
+    def _update(self, params: Params, data: Data) -> Params:
         return self.m_step(self.e_step(params, data), data)
 
     def init(self, problem: Problem, z: Array) -> State:
         value = problem.value(z)
-        return State(z, value, jnp.full_like(value, 4), jnp.int32(0), ~jnp.isfinite(value), jnp.array(False))
+        return State(
+            z, value, jnp.full_like(value, _FIRST_LONGEST), jnp.int32(0), ~jnp.isfinite(value), jnp.array(False)
+        )
 
     def step(self, problem: Problem, state: State, goal: Goal) -> State:
         def advance(z: Array) -> Array:
@@ -61,9 +74,11 @@ class EM(Solver):
             leap_value = problem.value(leap)
             kept = leap_value <= value
             x, value = choose(kept, (leap, leap_value), (x, value))
-            longest = jnp.where(kept, jnp.maximum(longest, 2 * a), jnp.maximum(longest / 4, 2))
+            longest = jnp.where(
+                kept, jnp.maximum(longest, _GROWTH * a), jnp.maximum(longest / _SHRINKAGE, _LEAST_LONGEST)
+            )
         done = lowered | (state.value - value <= goal.tolerance**2) | (state.steps + 1 >= goal.max_steps)
-        x, value = choose(lowered, state[:2], (x, value))
+        x, value = choose(lowered, (state.x, state.value), (x, value))
         return State(x, value, longest, state.steps + 1, done, lowered)
 
     def position(self, problem: Problem, x: Array) -> Array:

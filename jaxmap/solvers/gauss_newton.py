@@ -1,4 +1,8 @@
-"""Fisher scoring in a trust region. For least squares this is Levenberg-Marquardt."""
+"""Fisher scoring in a trust region. For least squares this is Levenberg-Marquardt.
+
+A step solves (J'wJ + P + damping D) s = -g, with J the Jacobian of the prediction, w each observation's Fisher
+information about that, and P the Hessian of the negative log prior.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,11 +10,15 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmap.base.linalg import dot
 from jaxmap.objective.problem import Problem
 from jaxmap.solvers.base import Goal, Solver
 from jaxmap.solvers.curvature import quadratic_model
-from jaxmap.solvers.linalg import dot
 from jaxmap.solvers.trust_region import Region, empty_region, propose, resize
+
+_NEAR = 3  # tolerances, from which one more step is enough
+_FORECAST_ERROR = 0.5  # of that step's gain. Far out on an asymptote the gain is not the model's
+_VALUE_ULPS = 16  # under which a gain cannot be seen in the value
 
 
 class State(NamedTuple):
@@ -26,24 +34,33 @@ class GaussNewton(Solver):
 
     by_qr: bool = False
     dense = True
+    needs_information = True
+
+    @property
+    def wants_qr(self) -> bool:
+        return self.by_qr
+
+    @property
+    def may_retry_by_qr(self) -> bool:
+        return not self.by_qr
 
     def init(self, problem: Problem, z: Array) -> State:
         return State(z, empty_region(z), jnp.int32(0), jnp.array(False))
 
     def step(self, problem: Problem, state: State, goal: Goal) -> State:
         z, local = state.x, problem.near(state.x)
-        value, _, face, curvature = quadratic_model(local, z, exact=False, by_qr=self.by_qr)
-        proposal = propose(z, face, curvature, state.region, jnp.zeros_like(value), problem.has_edges)
+        value, _, active, curvature = quadratic_model(local, z, by_information=True, by_qr=self.by_qr)
+        proposal = propose(z, active, curvature, state.region, jnp.zeros_like(value), problem.has_bounds)
         new_value = local.smooth(proposal.point)
         fall = value + local.kinks(z) - new_value - local.kinks(proposal.point)
-        accepted, region = resize(proposal, fall, dot(face.slope, proposal.point - z))
+        accepted, region = resize(proposal, fall, dot(active.slope, proposal.point - z))
         accepted &= jnp.isfinite(fall)
 
-        near = proposal.decrement <= 3 * goal.tolerance * jnp.sqrt(local.dispersion)
-        arrived = near & proposal.full & accepted & (jnp.abs(fall - proposal.gain) < 0.5 * proposal.gain)
-        blurred = ~(proposal.gain > 16 * jnp.finfo(z.dtype).eps * jnp.abs(value)) & (proposal.gain >= 0)
-        broken = ~jnp.isfinite(value + face.slope.sum())
-        done = arrived | blurred | broken | (state.steps + 1 >= goal.max_steps)
+        near = proposal.decrement <= _NEAR * goal.tolerance * jnp.sqrt(local.dispersion)
+        arrived = near & proposal.full & accepted & (jnp.abs(fall - proposal.gain) < _FORECAST_ERROR * proposal.gain)
+        is_swamped = ~(proposal.gain > _VALUE_ULPS * jnp.finfo(z.dtype).eps * jnp.abs(value)) & (proposal.gain >= 0)
+        broken = ~jnp.isfinite(value + active.slope.sum())
+        done = arrived | is_swamped | broken | (state.steps + 1 >= goal.max_steps)
         return State(jnp.where(accepted, proposal.point, z), region, state.steps + ~broken, done)
 
     def position(self, problem: Problem, x: Array) -> Array:

@@ -7,9 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.optimize import minimize
 
+from jaxmap.base.linalg import choose
 from jaxmap.objective.problem import Problem
 from jaxmap.solvers.base import Goal, Solver, natural_units
-from jaxmap.solvers.linalg import choose
+
+_GRADIENT_SHARE = 0.1  # of the tolerance, since its test is on each element and ignores correlation
+_SHRINKAGE, _LEAST_SHRINK = 0.1, 5e-3  # so three runs in a row may gain nothing
 
 
 class State(NamedTuple):
@@ -33,15 +36,15 @@ class JaxScipyBFGS(Solver):
 
     def step(self, problem: Problem, state: State, goal: Goal) -> State:
         units = state.shrink * natural_units(problem, state.x)
-        options = {"gtol": 0.1 * goal.tolerance * state.shrink, "maxiter": goal.max_steps - state.steps}
+        options = {"gtol": _GRADIENT_SHARE * goal.tolerance * state.shrink, "maxiter": goal.max_steps - state.steps}
         origin = jnp.zeros_like(state.x)
         run = minimize(
             lambda v: problem.unconstrained_value(state.x + units * v), origin, method="BFGS", options=options
         )
         found = state.x + units * run.x
         value = problem.unconstrained_value(found)
-        shrink = jnp.where(value < state.value - goal.tolerance**2, 1, 0.1 * state.shrink)
+        shrink = jnp.where(value < state.value - goal.tolerance**2, 1, _SHRINKAGE * state.shrink)
         steps = state.steps + jnp.maximum(run.nit, 1).astype(jnp.int32)
-        done = (run.success & (value <= state.value)) | (shrink < 5e-3) | (steps >= goal.max_steps)
-        x, value = choose(value < state.value, (found, value), state[:2])
+        done = (run.success & (value <= state.value)) | (shrink < _LEAST_SHRINK) | (steps >= goal.max_steps)
+        x, value = choose(value < state.value, (found, value), (state.x, state.value))
         return State(x, value, shrink, steps, done)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxmap.base.linalg import diagonal_of, dot, uneven_weights
 from jaxmap.objective.problem import Problem
-from jaxmap.solvers.linalg import diagonal_of, dot, uneven_weights
 
 _NEARBY = 0.01  # posterior standard deviations: near the mode, but where no slope is 0 by chance
 _FAR = (1, -1, 30, -30)  # in the same units

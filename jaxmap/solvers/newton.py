@@ -1,26 +1,28 @@
 """Newton's method in a trust region. Every fit ends here, because each of its steps carries the verdict."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmap.objective.problem import Local, Problem
-from jaxmap.solvers import diagnosis, verdict
-from jaxmap.solvers.active_set import Face
+from jaxmap.base.linalg import choose, dot
+from jaxmap.objective.problem import Problem
+from jaxmap.solvers import diagnosis, probes, verdict
 from jaxmap.solvers.base import Goal, Solver
 from jaxmap.solvers.curvature import quadratic_model
-from jaxmap.solvers.linalg import choose, dot
 from jaxmap.solvers.line_search import decrease
-from jaxmap.solvers.trust_region import Proposal, Region, empty_region, propose, resize
+from jaxmap.solvers.trust_region import Region, empty_region, propose, resize
+from jaxmap.solvers.verdict import Trial, Verdict
 from jaxmap.status import Status
+
+_WALL = 1e6  # the growth of the slope over a step that ends against a wall, such as log x at its bound
 
 
 class State(NamedTuple):
     x: Array
     previous: Array  # where the last step began
-    whitener: Any  # W with W W' the covariance of the coordinates, once converged
+    whitener: Array | None  # W with W W' the covariance of the coordinates, once converged
     status: Array
     steps: Array
     gradient: Array  # of the smooth part, at `previous`
@@ -32,16 +34,34 @@ class State(NamedTuple):
 
 @dataclass(frozen=True)
 class Newton(Solver):
-    """With `by_qr`, the Hessian is factorised with the accuracy of QR."""
+    """Steps s = -inverse(H + damping D) g, with the exact Hessian H, over the coordinates that no bound holds.
+
+    With `by_qr`, the Hessian is factorised with the accuracy of QR.
+    """
 
     by_qr: bool = False
-    wary: bool = field(default=False, repr=False)  # QR comes next, so give up before the matrix costs many digits
+    qr_follows: bool = field(default=False, repr=False)  # so give up before the matrix costs many digits
     dense = True
+    gives_verdict = True
+    diagnoses: ClassVar[bool] = True  # whether it tells why a problem fails
+
+    @property
+    def wants_qr(self) -> bool:
+        return self.by_qr
 
     def init(self, problem: Problem, z: Array) -> State:
-        blank, status = jnp.zeros((z.size, z.size), z.dtype), jnp.int8(Status.MAX_STEPS)
-        memory = empty_region(z), diagnosis.empty_history(z), verdict.first_schedule(z)
-        return State(z, z, blank, status, jnp.int32(0), jnp.zeros_like(z), jnp.array(False), *memory)
+        return State(
+            x=z,
+            previous=z,
+            whitener=jnp.zeros((z.size, z.size), z.dtype) if self.dense else None,
+            status=jnp.int8(Status.MAX_STEPS),
+            steps=jnp.int32(0),
+            gradient=jnp.zeros_like(z),
+            done=jnp.array(False),
+            region=empty_region(z),
+            history=diagnosis.empty_history(z),
+            schedule=verdict.first_schedule(z),
+        )
 
     def step(self, problem: Problem, state: State, goal: Goal) -> State:
         return self.step_between(problem, problem, state, goal)[0]
@@ -49,20 +69,21 @@ class Newton(Solver):
     def step_between(self, problem: Problem, beyond: Problem, state: State, goal: Goal) -> tuple[State, Array]:
         """A step, and the point at which it looked ahead. That point is evaluated by `beyond`."""
         z, local = state.x, problem.near(state.x)
-        value, gradient, face, curvature = quadratic_model(local, z, exact=True, by_qr=self.by_qr, wary=self.wary)
-        diagonal, at_rest = jnp.where(face.free, curvature.diagonal, 0), diagnosis.is_at_rest(state.history)
-        standard = verdict.set_standard(local, z, diagonal, goal.tolerance, at_rest)
-        bold = jnp.where(verdict.is_due(state.schedule), standard.decrement, standard.floor)
-        proposal = propose(z, face, curvature, state.region, bold, problem.has_edges)
+        value, gradient, active, curvature = quadratic_model(local, z, by_qr=self.by_qr, qr_follows=self.qr_follows)
+        diagonal = jnp.where(active.free, curvature.diagonal, 0)
+        standard = verdict.set_standard(local, z, diagonal, goal.tolerance, state.history.is_at_rest)
+        trusted = jnp.where(state.schedule.is_due, standard.decrement, standard.floor)
+        proposal = propose(z, active, curvature, state.region, trusted, problem.has_bounds)
 
-        probe = verdict.plan_probe(local, face, proposal, standard, state.schedule)
-        probe = verdict.with_pinned(probe, face, diagonal) if problem.has_edges else probe
-        smooth = local._replace(problem=beyond).smooth
-        direction = probe.direction if probe.pinned is None else probe.direction + probe.pinned
-        new_value, new_gradient, bend = problem.derivatives.along(smooth, probe.point, direction)
-        values, gradients = (value, new_value), (gradient, new_gradient)
-        found = verdict.judge(local, z, face, curvature, proposal, standard, state.schedule, probe, gradients, bend)
-        trial = Trial(local, face, curvature.diagonal, proposal, standard.floor, values, gradients, probe.point)
+        probe = probes.plan(local, active, proposal, standard, state.schedule)
+        probe = probes.with_pinned(probe, active, diagonal) if problem.has_bounds else probe
+        there = local._replace(problem=beyond)
+        new_value, new_gradient, product = problem.derivatives.along(there.smooth, probe.point, probe.tangent)
+        trial = Trial(
+            local, active, curvature.diagonal, proposal, standard,
+            start=z, end=probe.point, values=(value, new_value), gradients=(gradient, new_gradient),
+        )  # fmt: skip
+        found = verdict.judge(trial, probes.measure(trial, curvature, probe, product), state.schedule)
         whitener = jnp.sqrt(local.dispersion) * proposal.whitener
         return conclude(state, goal, trial, found)._replace(whitener=whitener), probe.point
 
@@ -70,50 +91,53 @@ class Newton(Solver):
         return x
 
 
-class Trial(NamedTuple):
-    """What a step saw. Values and gradients are those of the smooth part, at its start and at `end`."""
-
-    local: Local
-    face: Face
-    diagonal: Array
-    proposal: Proposal
-    floor: Array
-    values: tuple[Array, Array]
-    gradients: tuple[Array, Array]
-    end: Array
-
-
-def conclude(state: State, goal: Goal, trial: Trial, found: verdict.Verdict) -> State:
+def conclude(state: State, goal: Goal, trial: Trial, found: Verdict) -> State:
     """Accept or reject the step, and decide whether and how the fit ends."""
-    z, local, face, proposal = state.x, trial.local, trial.face, trial.proposal
-    step = proposal.point - z
-    value, new_value = trial.values[0] + local.kinks(z), trial.values[1] + local.kinks(trial.end)
-    slope = dot(face.slope, step)
-    new_slope = slope + dot(jnp.where(face.free, trial.gradients[1] - trial.gradients[0], 0), step)
-    # Residuals are off by the floor, so their sum of squares is off by that times its root.
-    noise = trial.floor * jnp.sqrt(jnp.abs(value))
-    fall = jnp.where(found.quadratic, proposal.gain, decrease(value, new_value, slope, new_slope, noise))
-    # A step that ends against a wall, such as log x at its edge, is too long even if it ends lower.
-    usable = jnp.isfinite(new_value + new_slope) & ~((new_slope > -1e6 * slope) & (new_slope > 1e6 * fall))
-    accepted, region = resize(proposal, jnp.where(usable, fall, -jnp.inf), slope)
+    z, local, proposal, floor = state.x, trial.local, trial.proposal, trial.standard.floor
+    value = trial.values[0] + local.kinks(z)
+    new_value = trial.values[1] + local.kinks(trial.end)
+    accepted, region = _acceptance(trial, found, value, new_value)
     # After a failed probe nothing is known of the step, and after a search that used every step only a verdict is owed.
-    void = found.schedule.just_probed | (state.steps >= goal.max_steps)
-    accepted, region = choose(void, (False, state.region), (accepted, region))
-    history = diagnosis.record(state.history, local, value, proposal, accepted, trial.floor)
+    is_void = found.schedule.just_probed | (state.steps >= goal.max_steps)
+    accepted, region = choose(is_void, (False, state.region), (accepted, region))
+    history = diagnosis.record(state.history, local, value, proposal, accepted, floor)
 
-    give_up, failure = diagnosis.diagnose(history, local, z, proposal, trial.floor)
-    unbounded = found.verified & verdict.unbounded_at_edge(local, z, face, trial.diagonal)
-    broken = ~jnp.isfinite(value + face.slope.sum())
-    endings = {
-        Status.NON_FINITE: broken & (state.steps == 0),
-        Status.STALLED: broken,  # a search ended here, though the start was sound
-        Status.NO_MODE: unbounded | (new_value == -jnp.inf),
+    give_up, failure = diagnosis.diagnose(history, local, z, proposal, floor)
+    has_pole = found.verified & verdict.is_infinite_on_a_bound(trial, trial.diagonal)
+    is_broken = ~jnp.isfinite(value + trial.active.slope.sum())
+    endings = {  # the first that happened counts
+        Status.NON_FINITE: is_broken & (state.steps == 0),
+        Status.STALLED: is_broken,  # a search ended here, though the start was sound
+        Status.NO_MODE: has_pole | (new_value == -jnp.inf),
         Status.CONVERGED: found.verified & jnp.isfinite(new_value),
     }
     status = jnp.where(give_up, failure, Status.MAX_STEPS)
     for ending, happened in reversed(endings.items()):
         status = jnp.where(happened, ending, status)
-    done = (status != Status.MAX_STEPS) | (state.steps + 1 >= goal.max_steps)
-    x = jnp.where(accepted | found.verified, proposal.point, z)
-    steps, gradient = state.steps + ~broken, trial.gradients[0]
-    return State(x, z, None, status.astype(jnp.int8), steps, gradient, done, region, history, found.schedule)
+    return State(
+        x=jnp.where(accepted | found.verified, proposal.point, z),
+        previous=z,
+        whitener=None,
+        status=status.astype(jnp.int8),
+        steps=state.steps + ~is_broken,
+        gradient=trial.gradients[0],
+        done=(status != Status.MAX_STEPS) | (state.steps + 1 >= goal.max_steps),
+        region=region,
+        history=history,
+        schedule=found.schedule,
+    )
+
+
+def _acceptance(trial: Trial, found: Verdict, value: Array, new_value: Array) -> tuple[Array, Region]:
+    """Whether the objective fell as it should, and the next region."""
+    active, proposal = trial.active, trial.proposal
+    step = proposal.point - trial.start
+    slope = dot(active.slope, step)
+    new_slope = slope + dot(jnp.where(active.free, trial.gradients[1] - trial.gradients[0], 0), step)
+    # Residuals are off by the floor, so their sum of squares is off by that times its root.
+    noise = trial.standard.floor * jnp.sqrt(jnp.abs(value))
+    fall = jnp.where(found.quadratic, proposal.gain, decrease(value, new_value, slope, new_slope, noise))
+    # A step that ends against a wall is too long even if it ends lower.
+    meets_a_wall = (new_slope > -_WALL * slope) & (new_slope > _WALL * fall)
+    is_usable = jnp.isfinite(new_value + new_slope) & ~meets_a_wall
+    return resize(proposal, jnp.where(is_usable, fall, -jnp.inf), slope)

@@ -10,13 +10,16 @@ import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from jaxmap.base.linalg import choose
 from jaxmap.compiler.closures import digest
 from jaxmap.compiler.tracing import trace
 from jaxmap.objective.coordinates import flatten
 from jaxmap.objective.posterior import Posterior
 from jaxmap.objective.problem import Problem
 from jaxmap.solvers.base import Goal, Solver, natural_units
-from jaxmap.solvers.linalg import choose
+
+_LINE_SEARCH_STEPS = 30
+_WOLFE_CURVATURE = 0.2  # conjugate directions need a closer line search than L-BFGS does
 
 
 class State(NamedTuple):
@@ -61,7 +64,7 @@ class _Descent(Solver):
         inner = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), inner, state.inner)
         current = state.current + flatten(moves).astype(value.dtype)
 
-        x, best = choose(value < state.value, (state.current * state.units, value), state[:2])
+        x, best = choose(value < state.value, (state.current * state.units, value), (state.x, state.value))
         mark, idle = choose(best < state.mark - goal.tolerance**2, (best, 0), (state.mark, state.idle + 1))
         done = (idle >= self.patience) | ~jnp.isfinite(best + current.sum()) | (state.steps + 1 >= goal.max_steps)
         return State(x, best, current, state.units, inner, mark, idle, state.steps + jnp.isfinite(best), done)
@@ -78,6 +81,10 @@ class Optax(_Descent):
     transformation: Any = field(compare=False)
     key: Hashable = field(default=None, repr=False)
     patience = 200  # long enough to sit out a warm-up or a swing of momentum
+
+    @property
+    def identity(self) -> Hashable:
+        return self.key
 
     def for_posterior(self, posterior: Posterior, dtype: Any) -> "Optax":
         """Optimisers are new closures each time they are made, so they are known by the update that they compute."""
@@ -124,5 +131,7 @@ class ConjugateGradient(_Descent):
             d = jnp.where(d @ g < 0, d, -g)
             return unravel(d), (g, d)
 
-        search = optax.scale_by_zoom_linesearch(30, curv_rtol=0.2, initial_guess_strategy="one")
+        search = optax.scale_by_zoom_linesearch(
+            _LINE_SEARCH_STEPS, curv_rtol=_WOLFE_CURVATURE, initial_guess_strategy="one"
+        )
         return optax.chain(optax.GradientTransformation(begin, turn), search)

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmap.base.linalg import dot, norm
 from jaxmap.objective.problem import Problem
-from jaxmap.solvers import verdict
+from jaxmap.solvers import probes, verdict
 from jaxmap.solvers.base import Goal
 from jaxmap.solvers.curvature import is_regular, quadratic_model
-from jaxmap.solvers.linalg import dot, norm
 from jaxmap.solvers.newton import Newton
 from jaxmap.solvers.trust_region import Proposal
 from jaxmap.status import Status
@@ -30,39 +30,51 @@ class State(NamedTuple):
     steps: Array
     gradient: Array
     done: Array
-    decrement: Array
+    decrement: Array  # of the last step
 
 
 @dataclass(frozen=True)
 class Polish(Newton):
+    diagnoses = False
+
     def init(self, problem: Problem, z: Array) -> State:  # type: ignore[override]
-        return State(*super().init(problem, z)[:7], jnp.array(jnp.inf, z.dtype))
+        full = super().init(problem, z)._asdict() | {"decrement": jnp.array(jnp.inf, z.dtype)}
+        return State(**{name: full[name] for name in State._fields})
 
     def step(self, problem: Problem, state: State, goal: Goal) -> State:  # type: ignore[override]
         z, local, schedule = state.x, problem.near(state.x), verdict.first_schedule(state.x)
-        value, gradient, face, curvature = quadratic_model(local, z, exact=True, by_qr=False, wary=self.wary)
-        diagonal = jnp.where(face.free, curvature.diagonal, 0)
-        standard = verdict.set_standard(local, z, diagonal, goal.tolerance, jnp.array(False))
-        whitener = curvature.whitener(face.free, jnp.zeros_like(z))
-        whitened = dot(whitener.T, face.slope)
-        point, decrement = z - dot(whitener, whitened), norm(whitened)
-        full = curvature.sound & is_regular(whitener, diagonal, curvature.least_damping)
-        full &= jnp.all((point >= face.lower) & (point <= face.upper)) & (decrement < _CONTRACTION * state.decrement)
-        proposal = Proposal(jnp.where(full, point, z), None, None, decrement, full, whitener, None, None)  # type: ignore[arg-type]
+        value, gradient, active, curvature = quadratic_model(local, z, qr_follows=self.qr_follows)
+        diagonal = jnp.where(active.free, curvature.diagonal, 0)
+        standard = verdict.set_standard(local, z, diagonal, goal.tolerance, at_rest=jnp.array(False))
 
-        probe = verdict.plan_probe(local, face, proposal, standard, schedule)
-        new_value, new_gradient, bend = problem.derivatives.along(local.smooth, probe.point, probe.direction)
-        gradients = gradient, new_gradient
-        found = verdict.judge(local, z, face, curvature, proposal, standard, schedule, probe, gradients, bend)
-        verified = (
-            found.verified & jnp.isfinite(value + new_value) & ~verdict.unbounded_at_edge(local, z, face, diagonal)
-        )
+        whitener = curvature.whitener(active.free, jnp.zeros_like(z))
+        whitened = dot(whitener.T, active.slope)
+        point, decrement = z - dot(whitener, whitened), norm(whitened)
+        is_definite = curvature.sound & is_regular(whitener, diagonal, curvature.least_damping)
+        is_inside = jnp.all((point >= active.lower) & (point <= active.upper))
+        full = is_definite & is_inside & (decrement < _CONTRACTION * state.decrement)
+        proposal = Proposal(jnp.where(full, point, z), decrement, full, whitener)
+
+        probe = probes.plan(local, active, proposal, standard, schedule)
+        new_value, new_gradient, product = problem.derivatives.along(local.smooth, probe.point, probe.tangent)
+        trial = verdict.Trial(
+            local, active, curvature.diagonal, proposal, standard,
+            start=z, end=probe.point, values=(value, new_value), gradients=(gradient, new_gradient),
+        )  # fmt: skip
+        found = verdict.judge(trial, probes.measure(trial, curvature, probe, product), schedule)
+        verified = found.verified & jnp.isfinite(value + new_value) & ~verdict.is_infinite_on_a_bound(trial, diagonal)
         moves = verified | (full & jnp.isfinite(new_value) & (found.quadratic | (new_value < value)))
 
-        broken = ~jnp.isfinite(value + face.slope.sum())
         # If only the gradient is not finite, the guarded derivatives of the next attempt may be.
         failure = jnp.where(~jnp.isfinite(value) & (state.steps == 0), Status.NON_FINITE, Status.MAX_STEPS)
-        status, steps = jnp.where(verified, Status.CONVERGED, failure).astype(jnp.int8), state.steps + ~broken
-        x = jnp.where(verified | (moves & (state.steps < goal.max_steps)), point, z)
-        done = verified | ~moves | (steps >= goal.max_steps)
-        return State(x, z, jnp.sqrt(local.dispersion) * whitener, status, steps, gradient, done, decrement)
+        steps = state.steps + jnp.isfinite(value + active.slope.sum())
+        return State(
+            x=jnp.where(verified | (moves & (state.steps < goal.max_steps)), point, z),
+            previous=z,
+            whitener=jnp.sqrt(local.dispersion) * whitener,
+            status=jnp.where(verified, Status.CONVERGED, failure).astype(jnp.int8),
+            steps=steps,
+            gradient=gradient,
+            done=verified | ~moves | (steps >= goal.max_steps),
+            decrement=decrement,
+        )

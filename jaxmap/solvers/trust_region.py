@@ -1,21 +1,31 @@
 """The best step within a trust region, and how the region changes.
 
-The region is |s|_D <= radius, where D follows the largest diagonal that the curvature has lately had. It
-therefore does not depend on the parameters' units. A step solves (H + damping D) s = -g.
+The region is |s|_D <= radius, where D follows the largest diagonal that the curvature has lately had. It therefore
+does not depend on the parameters' units. A step solves (H + damping D) s = -g, and the damping is found by More and
+Sorensen's method, loosely converged. SciPy's `optimize/_trustregion_exact.py` has it in full, and cites their
+"Computing a trust region step", SIAM Journal on Scientific and Statistical Computing 4(3).
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap.solvers.active_set import Face
+from jaxmap.base.linalg import choose, dot, norm
+from jaxmap.solvers.active_set import ActiveSet
 from jaxmap.solvers.curvature import Curvature, is_regular
-from jaxmap.solvers.linalg import choose, dot, norm
 from jaxmap.solvers.line_search import shrinkage
 
-_MAX_FACTORISATIONS = 24
+_MOST_FACTORISATIONS = 24
 _MEMORY = 0.9  # the share of the old metric that survives a step
+_SHORTEST, _LONGEST = 0.75, 1.25  # of the radius. Each try for a closer fit would cost a factorisation
+_BRACKET = 1.5  # the ratio of a damping that is enough to one that is not, at which the loop stops
+_FIRST_DAMPING, _DAMPING_GROWTH = 0.1, 8  # while no matrix has been definite, so that nothing tells how much is needed
+_STUCK = 0.5  # of the radius: a damped step that is shorter has met a saddle
+_CLEARLY_NEGATIVE = 100  # times the curvature that rounding can cause
+# The ratio of a step's gain to that which the model forecast.
+_ACCEPTED, _FAIR, _GOOD = 1e-3, 0.25, 0.75
+_GROWTH, _SHRINKAGE = 2.5, 0.5  # of the radius, after a good step and after a poor one
 
 
 class Region(NamedTuple):
@@ -24,21 +34,25 @@ class Region(NamedTuple):
 
 
 class Proposal(NamedTuple):
+    """`Polish` has no region, and `NewtonCG` no whitener, so each leaves those fields out."""
+
     point: Array
-    length: Array  # in the region's metric
-    gain: Array  # as the quadratic model predicts
     decrement: Array  # the length of the full Newton step in the curvature's metric; inf if there is none
     full: Array  # whether this is that step
-    whitener: Any  # W with W W' = inverse(H) over the coordinates that move, if so
-    region: Region
-    steepness: Array  # the gradient's size in the region's metric
+    whitener: Array = None  # type: ignore[assignment]  # W with W W' = inverse(H) over the coordinates that move
+    length: Array = None  # type: ignore[assignment]  # in the region's metric
+    gain: Array = None  # type: ignore[assignment]  # as the quadratic model forecasts
+    region: Region = None  # type: ignore[assignment]
+    steepness: Array = None  # type: ignore[assignment]  # the gradient's size in the region's metric
 
 
-class _Search(NamedTuple):
-    damping: Array
+class _Damping(NamedTuple):
+    """The state of the loop that finds it."""
+
+    damping: Array  # to try next
     too_little: Array
     enough: Array
-    moving: Array
+    moving: Array  # the coordinates that are not pinned on a bound
     point: Array
     whitener: Array
     used: Array  # the damping behind `point`
@@ -51,67 +65,89 @@ def empty_region(z: Array) -> Region:
     return Region(jnp.zeros_like(z), jnp.zeros((), z.dtype))
 
 
-def propose(z: Array, face: Face, curvature: Curvature, region: Region, bold: Array, has_edges: bool) -> Proposal:
-    """More and Sorensen's method, loosely converged. A full step with a decrement under `bold` ignores the region."""
-    seen = jnp.maximum(_MEMORY * region.metric, jnp.where(face.free, jnp.abs(curvature.diagonal), 0))
+def propose(
+    z: Array, active: ActiveSet, curvature: Curvature, region: Region, trusted: Array, has_bounds: bool
+) -> Proposal:
+    """A full step whose decrement is under `trusted` ignores the region."""
+    seen = jnp.maximum(_MEMORY * region.metric, jnp.where(active.free, jnp.abs(curvature.diagonal), 0))
     metric = jnp.where(seen > 0, seen, 1 / jnp.maximum(z * z, 1))
     scale = jnp.sqrt(metric)
-    steepness = norm(face.slope / scale)
-    reach = norm(jnp.where(face.free, scale * z, 0))
-    first_radius = jnp.where(reach + steepness > 0, jnp.maximum(reach, steepness), 1)
+    steepness = norm(active.slope / scale)
+    size = norm(jnp.where(active.free, scale * z, 0))
+    first_radius = jnp.where(size + steepness > 0, jnp.maximum(size, steepness), 1)
     radius = jnp.where(region.radius > 0, region.radius, first_radius)
     least = curvature.least_damping
 
-    def attempt(search: _Search) -> _Search:
-        damping, moving = search.damping, search.moving if has_edges else face.free
+    def try_damping(loop: _Damping) -> _Damping:
+        damping, moving = loop.damping, loop.moving if has_bounds else active.free
         whitener = curvature.whitener(moving, damping * metric)
-        pinned = jnp.where(moving, 0, search.point - z)
-        slope = face.slope + curvature.times(pinned) if has_edges else face.slope
+        pinned = jnp.where(moving, 0, loop.point - z)
+        slope = active.slope + curvature.times(pinned) if has_bounds else active.slope
         whitened = dot(whitener.T, jnp.where(moving, slope, 0))
         step = -dot(whitener, whitened)
         length = norm(scale * step)
-        regular = curvature.sound & is_regular(whitener, jnp.where(moving, curvature.diagonal, 0), least)
-        solved = jnp.isfinite(length) & (regular | (damping > 0))
-        decrement = jnp.where(search.tries > 0, search.decrement, jnp.where(solved, norm(whitened), jnp.inf))
+        is_definite = curvature.sound & is_regular(whitener, jnp.where(moving, curvature.diagonal, 0), least)
+        is_solved = jnp.isfinite(length) & (is_definite | (damping > 0))
+        decrement = jnp.where(loop.tries > 0, loop.decrement, jnp.where(is_solved, norm(whitened), jnp.inf))
 
-        fits = solved & ((length <= 1.25 * radius) | ((damping == 0) & (decrement <= bold)))
-        too_little, enough = jnp.where(fits, search.too_little, damping), jnp.where(fits, damping, search.enough)
+        fits = is_solved & ((length <= _LONGEST * radius) | ((damping == 0) & (decrement <= trusted)))
+        too_little = jnp.where(fits, loop.too_little, damping)
+        enough = jnp.where(fits, damping, loop.enough)
         lowest = jnp.maximum(too_little, least)
-        settled = fits & ((length >= 0.75 * radius) | (damping <= 1.5 * lowest))
+        is_settled = fits & ((length >= _SHORTEST * radius) | (damping <= _BRACKET * lowest))
+
         # Newton's method on 1/length, and else a bisection that tries the weakest damping early.
         guess = damping + (length / radius - 1) * (length / norm(dot(whitener.T, metric * step))) ** 2
-        blind = jnp.where(damping == 0, jnp.maximum(0.1, steepness / radius), 8 * damping)
+        blind = jnp.where(damping == 0, jnp.maximum(_FIRST_DAMPING, steepness / radius), _DAMPING_GROWTH * damping)
         middle = jnp.where(jnp.isfinite(enough), jnp.sqrt(lowest * enough), blind)
-        following = jnp.where(solved & (guess > too_little) & (guess < enough), jnp.maximum(guess, least), middle)
+        is_bracketed = is_solved & (guess > too_little) & (guess < enough)
+        following = jnp.where(is_bracketed, jnp.maximum(guess, least), middle)
 
-        point = jnp.where(fits & moving, z + step, search.point)
-        if has_edges:
-            # A coordinate that would cross an edge is pinned there, and the others are solved for again.
-            crossed = settled & moving & ((point < face.lower) | (point > face.upper))
-            point, moving, again = jnp.clip(point, face.lower, face.upper), moving & ~crossed, crossed.any()
+        point = jnp.where(fits & moving, z + step, loop.point)
+        if has_bounds:  # a coordinate that would cross one is pinned there, and the others are solved for again
+            crosses = is_settled & moving & ((point < active.lower) | (point > active.upper))
+            point, moving = jnp.clip(point, active.lower, active.upper), moving & ~crosses
+            again = crosses.any()
             following, too_little, enough = choose(again, (damping, 0.0, jnp.inf), (following, too_little, enough))
-            settled &= ~again
-        whitener, used = choose(fits, (whitener, damping), (search.whitener, search.used))
-        done = settled | (search.tries >= _MAX_FACTORISATIONS) | ~jnp.isfinite(steepness)
-        return _Search(following, too_little, enough, moving, point, whitener, used, decrement, search.tries + 1, done)
+            is_settled &= ~again
+        whitener, used = choose(fits, (whitener, damping), (loop.whitener, loop.used))
+        done = is_settled | (loop.tries >= _MOST_FACTORISATIONS) | ~jnp.isfinite(steepness)
+        return _Damping(following, too_little, enough, moving, point, whitener, used, decrement, loop.tries + 1, done)
 
-    zero, blank = jnp.zeros_like(radius), jnp.zeros((z.size, z.size), z.dtype)
-    start = _Search(zero, zero, zero + jnp.inf, face.free, z, blank, zero + 1, zero, jnp.int32(0), jnp.array(False))
-    search = lax.while_loop(lambda search: ~search.done, attempt, start)
+    zero = jnp.zeros_like(radius)
+    start = _Damping(
+        damping=zero,
+        too_little=zero,
+        enough=zero + jnp.inf,
+        moving=active.free,
+        point=z,
+        whitener=jnp.zeros((z.size, z.size), z.dtype),
+        used=zero + 1,
+        decrement=zero,
+        tries=jnp.int32(0),
+        done=jnp.array(False),
+    )
+    loop = lax.while_loop(lambda loop: ~loop.done, try_damping, start)
 
     # At a saddle the gradient points nowhere, but W is longest along the direction of negative curvature.
-    weights = jnp.sum(metric[:, None] * search.whitener**2, 0)
-    escape = dot(search.whitener, (jnp.arange(z.size) == jnp.argmax(weights)) / jnp.sqrt(weights.max()))
-    escape = escape * jnp.where(dot(escape, face.slope) > 0, -radius, radius)
-    bend = dot(escape, curvature.times(escape))
-    stuck = (search.used > 0) & (norm(scale * (search.point - z)) < 0.5 * radius) & (bend < -100 * least * radius**2)
-    point = jnp.where(stuck, jnp.clip(search.point + escape, face.lower, face.upper), search.point)
+    lengths = jnp.sum(metric[:, None] * loop.whitener**2, 0)
+    escape = dot(loop.whitener, (jnp.arange(z.size) == jnp.argmax(lengths)) / jnp.sqrt(lengths.max()))
+    escape = escape * jnp.where(dot(escape, active.slope) > 0, -radius, radius)
+    curves_down = dot(escape, curvature.times(escape)) < -_CLEARLY_NEGATIVE * least * radius**2
+    is_stuck = (loop.used > 0) & (norm(scale * (loop.point - z)) < _STUCK * radius) & curves_down
+    point = jnp.where(is_stuck, jnp.clip(loop.point + escape, active.lower, active.upper), loop.point)
 
     step = point - z
-    gain = -dot(step, face.slope + 0.5 * curvature.times(step))
-    full = (search.used == 0) & jnp.isfinite(search.decrement)
-    region = Region(seen, radius)
-    return Proposal(point, norm(scale * step), gain, search.decrement, full, search.whitener, region, steepness)
+    return Proposal(
+        point,
+        loop.decrement,
+        full=(loop.used == 0) & jnp.isfinite(loop.decrement),
+        whitener=loop.whitener,
+        length=norm(scale * step),
+        gain=-dot(step, active.slope + 0.5 * curvature.times(step)),
+        region=Region(seen, radius),
+        steepness=steepness,
+    )
 
 
 def resize(proposal: Proposal, fall: Array, slope: Array) -> tuple[Array, Region]:
@@ -119,6 +155,7 @@ def resize(proposal: Proposal, fall: Array, slope: Array) -> tuple[Array, Region
     metric, radius = proposal.region
     ratio = jnp.where(proposal.gain > 0, fall / proposal.gain, -1)
     length = jnp.where(proposal.length > 0, proposal.length, radius)
-    smaller = jnp.minimum(length, radius) * jnp.where(ratio > 0, 0.5, shrinkage(fall, slope))
-    radius = jnp.where(ratio > 0.75, jnp.maximum(radius, 2.5 * length), jnp.where(ratio > 0.25, radius, smaller))
-    return ratio > 1e-3, Region(metric, jnp.maximum(radius, jnp.finfo(radius.dtype).tiny))
+    smaller = jnp.minimum(length, radius) * jnp.where(ratio > 0, _SHRINKAGE, shrinkage(fall, slope))
+    larger = jnp.maximum(radius, _GROWTH * length)
+    radius = jnp.where(ratio > _GOOD, larger, jnp.where(ratio > _FAIR, radius, smaller))
+    return ratio > _ACCEPTED, Region(metric, jnp.maximum(radius, jnp.finfo(radius.dtype).tiny))

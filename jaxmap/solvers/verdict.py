@@ -1,18 +1,21 @@
-"""The one test of whether a point is a mode.
+"""The test of whether a point is a mode. docs/verdict.md explains it at length.
 
-A small Newton decrement alone accepts separated data, inflections, ridges and objectives scaled by 1e-6. So the
-quadratic model must also hold at a *probe*: the end of the Newton step, moved a little further in a direction
-that has a share in every whitened coordinate. There,
+With g the gradient, H the Hessian and W W' = inverse(H), the Newton decrement |W'g| is the distance to the mode in
+standard deviations. A small one alone accepts separated data, inflections, ridges and objectives scaled by 1e-6. So
+the quadratic model must also hold at a *probe*: the end of the Newton step, moved a little further. There,
 
-- the gradient is as forecast in each of those coordinates, so it is signal and not rounding (*response*);
-- the Hessian times that direction is unchanged (*steadiness*), which also bounds the error in the standard errors;
-- every edge that held a coordinate still does.
+- the gradient is as forecast, so it is signal and not rounding (*response*);
+- the Hessian times the probe's direction is unchanged (*steadiness*), which bounds the error in the standard errors;
+- the active set is the same, with much the same multipliers.
 
 A coordinate on a bound is evaluated a margin inside it, and at the probe a few margins inside. So curvature that
 vanishes on the bound itself, as a rate's does when its amplitude is 0, is not steady.
 
-Both measures are relative, so no scale enters. A probe that is too short for rounding or too long for the
-function's shape fails, and the next one is longer or shorter. Far out on an asymptote no length passes.
+All measures are relative, so no scale enters. A probe that is too short for rounding or too long for the function's
+shape fails, and the next one is longer or shorter. Far out on an asymptote no length passes.
+
+`probes` measures with a dense Hessian, and `newton_cg` with its products alone. `judge` decides for both.
+`answer` then refuses a mode that rests on a NaN, on a staircase, or on too few observations.
 """
 
 from typing import NamedTuple
@@ -22,29 +25,24 @@ import numpy as np
 from jax import Array
 
 from jaxmap.objective.problem import Local
-from jaxmap.solvers.active_set import Face, on_edge, slopes
-from jaxmap.solvers.curvature import Curvature
-from jaxmap.solvers.linalg import diagonal_of, dot, norm, uneven_weights
+from jaxmap.solvers.active_set import ActiveSet, on_bound, slopes
 from jaxmap.solvers.trust_region import Proposal
 
 DEFAULT_TOLERANCE = {"float64": 1e-3, "float32": 1e-2}
-STEADY = 0.03
+MOST_DRIFT = 0.03  # of the Hessian at any tolerance. The standard errors are then off by half as much
+ROUGH_DRIFT = 0.3  # under which a probe is worth trying at the next step
+CONTRACTION = 0.1  # of the gradient over a step, which shows a quadratic as well as a probe does
+_MOST_SURPRISE = 0.25  # the share of its forecast change by which a gradient may miss
+_ROUNDING_FACTOR = 4  # over the estimate of rounding, which is a typical size and no bound
+_FIRST_REACH = {"float64": 1e-6, "float32": 2e-3}  # standard deviations: well above each precision's rounding
+_PROBE_SHARE = 0.25  # of the Newton step, by which the probe goes past its end
+_LONGER, _SHORTER = 30, 1e-3  # the next probe, after one that drowned in rounding and one that met another shape
 _PROBE_MARGINS = 3  # inside a bound
-_LEAST_LOAD = 0.25  # the share of an edge's load that must remain. Under 1 / _PROBE_MARGINS, as it is for log x
-_MOST_LOAD = 1.5  # and the multiple to which it may grow
-_LEAST_CURVATURE = 1e-6  # the share of such a load that a coordinate's own curvature must explain
-
-
-class Schedule(NamedTuple):
-    """When to probe, and how far. A failed probe says nothing about the step itself, so a plain step follows it."""
-
-    promising: Array
-    just_probed: Array
-    reach: Array  # the shortest probe, in standard deviations
-
-
-def first_schedule(z: Array) -> Schedule:
-    return Schedule(jnp.array(True), jnp.array(False), jnp.asarray(1e-6 if z.dtype == jnp.float64 else 2e-3, z.dtype))
+_LEAST_MULTIPLIER = 0.25  # the share of itself that it must keep. Under 1 / _PROBE_MARGINS, as it is for log x
+_MOST_MULTIPLIER = 1.5  # and the multiple to which it may grow. One in proportion to the margin triples
+_LEAST_CURVATURE = 1e-6  # the share of a multiplier that has grown which its own curvature must explain
+_SINGULAR_SHARE = 0.1  # of a multiplier, by which it changes over one margin at a pole such as x^(-1/2)
+_LEAST_POLE = 1e-6  # the gain in log density over the last margin, under which there is no pole
 
 
 class Standard(NamedTuple):
@@ -57,60 +55,74 @@ class Standard(NamedTuple):
 
 def set_standard(local: Local, z: Array, diagonal: Array, tolerance: Array, at_rest: Array) -> Standard:
     """`diagonal` is 0 where held. A tolerance too fine for the arithmetic gives way once the steps are `at_rest`."""
-    default = DEFAULT_TOLERANCE[z.dtype.name]
+    default, deviation = DEFAULT_TOLERANCE[z.dtype.name], jnp.sqrt(local.dispersion)
     of_parameters = jnp.finfo(z.dtype).eps * jnp.sum(jnp.abs(z) * jnp.sqrt(jnp.abs(diagonal)))
-    floor = 4 * (of_parameters + np.sqrt(z.size).item() * local.rounding)
-    decrement = jnp.where(at_rest, jnp.maximum(tolerance, default), tolerance) * jnp.sqrt(local.dispersion)
+    of_data = np.sqrt(z.size).item() * local.rounding
+    floor = _ROUNDING_FACTOR * (of_parameters + of_data)
+    decrement = jnp.where(at_rest, jnp.maximum(tolerance, default), tolerance) * deviation
     if z.dtype == jnp.float64:
         decrement = jnp.maximum(decrement, floor)
-    else:  # what float32 cannot resolve is left to float64
-        decrement = jnp.where(floor <= 4 * default * jnp.sqrt(local.dispersion), decrement, -1)
-    return Standard(decrement, jnp.where(at_rest, STEADY, jnp.clip(tolerance, default, STEADY)), floor)
+    else:  # what float32 cannot resolve is never verified, and so is left to float64
+        decrement = jnp.where(floor <= _ROUNDING_FACTOR * default * deviation, decrement, -1)
+    drift = jnp.where(at_rest, MOST_DRIFT, jnp.clip(tolerance, default, MOST_DRIFT))
+    return Standard(decrement, drift, floor)
 
 
-def is_due(schedule: Schedule) -> Array:
-    return schedule.promising & ~schedule.just_probed
+class Schedule(NamedTuple):
+    """When to probe, and how far. A failed probe says nothing about the step itself, so a plain step follows it."""
+
+    promising: Array
+    just_probed: Array
+    reach: Array  # the shortest probe, in standard deviations
+
+    @property
+    def is_due(self) -> Array:
+        return self.promising & ~self.just_probed
 
 
-class Probe(NamedTuple):
-    """Where to evaluate the gradient, and the direction in which to differentiate it there."""
-
-    point: Array
-    length: Array  # past the end of the step, for each whitened coordinate; 0 on a plain step
-    whitened_slope: Array
-    whitened_direction: Array
-    direction: Array
-    pinned: Array | None = None  # added to that direction, but not to the point
+def first_schedule(z: Array) -> Schedule:
+    return Schedule(jnp.array(True), jnp.array(False), jnp.asarray(_FIRST_REACH[z.dtype.name], z.dtype))
 
 
-def plan_probe(local: Local, face: Face, proposal: Proposal, standard: Standard, schedule: Schedule) -> Probe:
-    whitener, size = proposal.whitener, face.slope.size
-    whitened = dot(whitener.T, face.slope)
-    # The weights' signs give the direction a share of the step.
-    weights = uneven_weights(whitened)
-    weights = jnp.where(diagonal_of(whitener) != 0, jnp.where(whitened < 0, -weights, weights), 0)
-    direction = dot(whitener, weights)
-    least = jnp.maximum(4 * standard.floor, schedule.reach * jnp.sqrt(local.dispersion))
-    length = jnp.maximum(0.25 * proposal.decrement / np.sqrt(size).item(), least)
-    probing = is_due(schedule) & proposal.full & (proposal.decrement <= standard.decrement)
-    point = jnp.where(probing, probe_point(local, face, proposal.point + length * direction), proposal.point)
-    return Probe(point, jnp.where(probing, length, 0), whitened, weights, direction)
+def probe_length(local: Local, standard: Standard, schedule: Schedule, step: Array) -> Array:
+    """How far to go past the end of a `step` of this whitened length."""
+    least = jnp.maximum(_ROUNDING_FACTOR * standard.floor, schedule.reach * jnp.sqrt(local.dispersion))
+    return jnp.maximum(_PROBE_SHARE * step, least)
 
 
-def with_pinned(probe: Probe, face: Face, diagonal: Array) -> Probe:
-    """An edge that bears no load may still stop a coordinate's step. That one's curvature must be steady too."""
-    is_pinned = face.free & (probe.whitened_direction == 0) & (diagonal != 0) & (probe.length > 0)
-    return probe._replace(pinned=jnp.where(is_pinned, 1 / jnp.sqrt(jnp.abs(diagonal)), 0))
-
-
-def probe_point(local: Local, face: Face, intended: Array) -> Array:
-    """Within the face, and further inside each bound that holds a coordinate."""
-    problem, point = local.problem, jnp.clip(intended, face.lower, face.upper)
+def probe_point(local: Local, active: ActiveSet, intended: Array) -> Array:
+    """Within the smooth box, and further inside each bound that holds a coordinate."""
+    problem, point = local.problem, jnp.clip(intended, active.lower, active.upper)
     if not problem.coordinates.bounded:
         return point
-    lower, upper = problem.limits.lower, problem.limits.upper
-    margin = jnp.where(point <= problem.lower, point - lower, jnp.where(point >= problem.upper, point - upper, 0))
-    return jnp.where(face.pressure > 0, point + (_PROBE_MARGINS - 1) * margin, point)
+    from_upper = jnp.where(point >= problem.upper, point - problem.bounds.upper, 0)
+    margin = jnp.where(point <= problem.lower, point - problem.bounds.lower, from_upper)
+    return jnp.where(active.multiplier > 0, point + (_PROBE_MARGINS - 1) * margin, point)
+
+
+class Trial(NamedTuple):
+    """What one step saw. Values and gradients are those of the smooth part, at `start` and at `end`."""
+
+    local: Local
+    active: ActiveSet
+    diagonal: Array  # of the curvature
+    proposal: Proposal
+    standard: Standard
+    start: Array
+    end: Array  # the probe or, on a plain step, the proposal's point
+    values: tuple[Array, Array]
+    gradients: tuple[Array, Array]
+
+
+class Measures(NamedTuple):
+    """How far the function was from its quadratic model, in whitened coordinates. They may be vectors."""
+
+    length: Array  # of the probe, or 0 on a plain step
+    forecast: Array  # the change in the gradient that the probe's own move should cause
+    surprise: Array  # by how much the gradient missed the model's
+    drift: Array  # by how much the Hessian changed
+    contracts: Array  # whether the gradient fell as a Newton step makes it
+    is_rough: Array  # whether the model held roughly
 
 
 class Verdict(NamedTuple):
@@ -119,67 +131,56 @@ class Verdict(NamedTuple):
     schedule: Schedule
 
 
-def judge(
-    local: Local, z: Array, face: Face, curvature: Curvature, proposal: Proposal, standard: Standard,
-    schedule: Schedule, probe: Probe, gradients: tuple[Array, Array], bend: Array,
-) -> Verdict:  # fmt: skip
-    """`gradients` are those at `z` and at the probe, where `bend` is the Hessian times the probe's direction."""
-    problem, probing = local.problem, probe.length > 0
-
-    def whiten(vector: Array) -> Array:
-        return dot(proposal.whitener.T, jnp.where(probe.whitened_direction != 0, vector, 0))
-
-    change = gradients[1] - gradients[0]
-    if problem.has_edges:
-        intended = proposal.point + probe.length * probe.direction
-        displaced = probing & (on_edge(problem, probe.point) | ~face.free)
-        change -= curvature.times(jnp.where(displaced, probe.point - intended, 0))
-    surprise = whiten(change) + probe.whitened_slope - probe.length * probe.whitened_direction
-    if probe.pinned is None:
-        drift = jnp.abs(whiten(bend) - probe.whitened_direction)
-    else:
-        bend -= curvature.times(probe.pinned)
-        of_pinned = jnp.where(probe.pinned != 0, probe.pinned * (bend - curvature.times(probe.direction)), 0)
-        drift = jnp.abs(whiten(bend) - probe.whitened_direction) + jnp.abs(of_pinned)
-
-    responds = jnp.all(jnp.abs(surprise) <= 0.25 * probe.length)
-    steady = jnp.all(drift <= standard.drift)
-    steady &= same_face(local, z, face, curvature.diagonal, proposal.point, probe.point, gradients[1])
-    contracts = responds | (norm(surprise) <= 0.1 * norm(probe.whitened_slope))
-    quadratic = proposal.full & jnp.all(drift <= STEADY) & contracts
-
-    schedule = reschedule(schedule, local, proposal, probe.length, steady, jnp.all(drift <= 0.3), quadratic)
-    return Verdict(probing & responds & steady, quadratic, schedule)
+def responds(surprise: Array, forecast: Array) -> Array:
+    return jnp.all(surprise <= _MOST_SURPRISE * forecast)
 
 
-def same_face(
-    local: Local, z: Array, face: Face, diagonal: Array, point: Array, probe: Array, gradient: Array
-) -> Array:
-    """Whether the step from `z` to `point` reached no new edge, and the old ones still bear their load at the probe.
+def judge(trial: Trial, measures: Measures, schedule: Schedule) -> Verdict:
+    probing = measures.length > 0
+    has_responded = responds(measures.surprise, measures.forecast)
+    is_steady = jnp.all(measures.drift <= trial.standard.drift) & _keeps_active_set(trial)
+    quadratic = trial.proposal.full & jnp.all(measures.drift <= MOST_DRIFT) & (has_responded | measures.contracts)
 
-    A load that grows with the margins is no load on the bound itself, and then curvature must hold the coordinate.
+    following = _reschedule(schedule, trial, measures, is_steady, quadratic)
+    return Verdict(probing & has_responded & is_steady, quadratic, following)
+
+
+def _reschedule(schedule: Schedule, trial: Trial, measures: Measures, is_steady: Array, quadratic: Array) -> Schedule:
+    probing = measures.length > 0
+    # A probe that was steady and still failed drowned in rounding. One that was not went too far.
+    reach = measures.length / jnp.sqrt(trial.local.dispersion)
+    reach = jnp.where(is_steady, _LONGER * reach, jnp.minimum(schedule.reach, _SHORTER * reach))
+    # Another is worth making if the model held roughly, or if this one went further than the step itself.
+    after_a_probe = measures.is_rough | (measures.length > trial.proposal.decrement)
+    # A step that the region cut short says nothing either way.
+    after_a_step = jnp.where(trial.proposal.full, measures.is_rough, schedule.promising)
+    return Schedule(
+        promising=jnp.where(probing, after_a_probe, after_a_step),
+        just_probed=probing & ~quadratic,
+        reach=jnp.where(probing, reach, schedule.reach),
+    )
+
+
+def _keeps_active_set(trial: Trial) -> Array:
+    """Whether the step reached no new bound, and the old ones still have their multipliers at the probe.
+
+    One that grows with the margins is 0 on the bound itself, and then curvature must hold the coordinate.
     """
-    if not local.problem.has_edges:
+    local, z, point, before = trial.local, trial.start, trial.proposal.point, trial.active.multiplier
+    if not local.problem.has_bounds:
         return jnp.array(True)
-    pressure, landed = jnp.minimum(*slopes(local, z, gradient)), on_edge(local.problem, point) & (point != z)
-    curved = jnp.abs(diagonal * (probe - z)) > _LEAST_CURVATURE * pressure
-    bears = (pressure >= _LEAST_LOAD * face.pressure) & ((pressure <= _MOST_LOAD * face.pressure) | curved)
-    return ~landed.any() & jnp.all((face.pressure == 0) | bears)
+    has_landed = on_bound(local.problem, point) & (point != z)
+    after = jnp.minimum(*slopes(local, z, trial.gradients[1]))
+    is_curved = jnp.abs(trial.diagonal * (trial.end - z)) > _LEAST_CURVATURE * after
+    holds = (after >= _LEAST_MULTIPLIER * before) & ((after <= _MOST_MULTIPLIER * before) | is_curved)
+    return ~has_landed.any() & jnp.all((before == 0) | holds)
 
 
-def reschedule(
-    schedule: Schedule, local: Local, proposal: Proposal, length: Array, steady: Array, close: Array, quadratic: Array
-) -> Schedule:
-    """After a probe of this `length`, or a plain step. `close` says that the model held roughly."""
-    probing, reach = length > 0, length / jnp.sqrt(local.dispersion)
-    reach = jnp.where(probing, jnp.where(steady, 30 * reach, jnp.minimum(schedule.reach, 1e-3 * reach)), schedule.reach)
-    promising = jnp.where(probing, close | (length > proposal.decrement), schedule.promising)
-    return Schedule(jnp.where(proposal.full & ~probing, close, promising), probing & ~quadratic, reach)
-
-
-def unbounded_at_edge(local: Local, z: Array, face: Face, diagonal: Array) -> Array:
-    """Whether the density is infinite on an edge that holds the point, as x^(-1/2) is at 0."""
-    problem = local.problem
+def is_infinite_on_a_bound(trial: Trial, diagonal: Array) -> Array:
+    """Whether the density has a pole on a bound that holds the point, as x^(-1/2) has at 0."""
+    problem, z, multiplier = trial.local.problem, trial.start, trial.active.multiplier
     margin = jnp.where((z <= problem.lower) | (z >= problem.upper), problem.margin(z), 0)
-    singular = ~(jnp.abs(diagonal) * margin < 0.1 * face.pressure) | (diagonal == 0) & (margin * face.pressure > 0.1)
-    return jnp.any(singular & (margin * face.pressure > 1e-6 * local.dispersion))
+    gain = margin * multiplier
+    is_sharp = ~(jnp.abs(diagonal) * margin < _SINGULAR_SHARE * multiplier)
+    has_underflowed = (diagonal == 0) & (gain > _SINGULAR_SHARE)
+    return jnp.any((is_sharp | has_underflowed) & (gain > _LEAST_POLE * trial.local.dispersion))

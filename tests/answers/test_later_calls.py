@@ -11,7 +11,8 @@ from numpy.testing import assert_allclose, assert_equal
 from scipy import stats
 
 import jaxmap
-from jaxmap import Model, archive, fit, fit_batch, priors
+from jaxmap import Model, fit, fit_batch, priors
+from jaxmap.jobs import archive
 from jaxmap.likelihoods import Normal
 
 Y = np.random.default_rng(0).normal(2, 1, (4, 5))

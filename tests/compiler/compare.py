@@ -19,8 +19,8 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 import jaxmap
+from jaxmap.base.precision import precision
 from jaxmap.compiler.padding import ROW_COUNT, RowsMix, trace_padded
-from jaxmap.compiler.runtime import precision
 from jaxmap.compiler.tracing import marked, trace
 from jaxmap.engine.kernels import Kernel
 from jaxmap.engine.lanes import map_tiles

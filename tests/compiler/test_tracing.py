@@ -16,12 +16,12 @@ from scipy import stats as scipy_stats
 
 import jaxmap
 from jaxmap import Model, Status, fit, fit_batch
+from jaxmap.base.precision import precision
 from jaxmap.compiler import snapshots
 from jaxmap.compiler.properties import entries_that_hide_nan, is_quadratic
-from jaxmap.compiler.runtime import precision
 from jaxmap.compiler.tracing import trace
 from jaxmap.data.batch import lone_batch
-from jaxmap.engine.job import Job
+from jaxmap.jobs import prepare
 from jaxmap.options import Options
 
 FLOAT64 = np.dtype("float64")
@@ -123,7 +123,7 @@ def test_a_cached_function_takes_no_new_key_while_nothing_changes(dtype, monkeyp
 
     def set_up():
         model = Model(jaxmap.likelihoods.Normal(lambda k, d: predict(k, d)), init=1.0)
-        Job(model, lone_batch({"y": np.ones(3), "i": np.arange(3)}), Options.parse({"dtype": dtype}))
+        prepare(model, lone_batch({"y": np.ones(3), "i": np.arange(3)}), Options.parse({"dtype": dtype}))
 
     for _ in range(3):
         set_up()

@@ -1,0 +1,1 @@
+"""What every layer uses: names, files, precision and small linear algebra."""

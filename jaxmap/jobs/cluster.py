@@ -1,0 +1,115 @@
+"""Running chunks on the workers of an executor.
+
+The fitters travel in a parcel, which holds the model and the shared entries. A worker unpacks it once, and then
+keeps its compiled programs. Dask moves the parcel itself. Any other executor is sent it when a worker asks.
+"""
+
+import collections
+import pickle
+import threading
+import time
+import uuid
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import BrokenExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+
+from jaxmap.base.machine import core_count
+from jaxmap.base.precision import FLOAT64, precision, require_own_process
+from jaxmap.engine.devices import LocalWorkers, default_devices
+from jaxmap.engine.fitter import Fitter
+from jaxmap.jobs import identity
+
+_unpacking = threading.Lock()
+_unpacked = weakref.WeakValueDictionary[str, LocalWorkers]()
+_recent = collections.deque[LocalWorkers](maxlen=2)  # keeps the last jobs' entries alive
+
+
+class RemoteWorkers:
+    """Like `LocalWorkers`. `work` and its arguments must be picklable."""
+
+    remote = True
+
+    def __init__(self, fitters: Sequence[Fitter], executor: Any) -> None:
+        self.executor, self._token = executor, uuid.uuid4().hex
+        self._is_dask, self._lock, self._futures = hasattr(executor, "scatter"), threading.Lock(), set[Any]()
+        # An executor whose workers are threads of this process finds the fitters without a parcel.
+        self._here = _unpacked[self._token] = LocalWorkers(fitters, default_devices())
+        self._threads, self._counted = getattr(executor, "_max_workers", None) or core_count(), -1.0
+        self._parcel: Any = None
+
+    def width(self) -> int:
+        """Two chunks for each worker's thread, so that one travels while the other is computed."""
+        if self._is_dask and time.monotonic() > self._counted + 1:  # workers come and go
+            self._threads, self._counted = sum(self.executor.nthreads().values()), time.monotonic()
+        return 2 * max(self._threads, 1)
+
+    def run(self, work: Callable[..., Any], part: int, chunk: Any, *arguments: Any) -> Any:
+        task = _Task(self._token, (work, part, chunk, *arguments))
+        try:
+            result = None if self._is_dask else self._result(task, None)
+            return self._result(task, self._packed()) if result is None else result
+        except BrokenExecutor as error:
+            error.add_note("A worker was lost, and this executor cannot go on without it.")
+            raise
+
+    def cancel(self) -> None:
+        for future in list(self._futures):
+            future.cancel()
+
+    def _result(self, task: "_Task", parcel: Any) -> Any:
+        future = self.executor.submit(_perform, task, parcel, **({"pure": False} if self._is_dask else {}))
+        self._futures.add(future)
+        try:
+            return future.result()
+        finally:
+            self._futures.discard(future)
+
+    def _packed(self) -> Any:
+        with self._lock:
+            if self._parcel is None:
+                self._parcel = _pack(self._here.fitters)
+                if self._is_dask:
+                    # Unlike scattered data, a task's output is made again if every worker that holds it dies.
+                    with warnings.catch_warnings(action="ignore", category=UserWarning):
+                        self._parcel = self.executor.submit(bytes, self._parcel, key=f"jaxmap-{self._token}")
+            return self._parcel
+
+
+@dataclass(frozen=True)
+class _Task:
+    token: str
+    call: tuple[Any, ...]
+
+
+def _pack(fitters: Sequence[Fitter]) -> bytes:
+    try:
+        return cloudpickle.dumps((fitters, list(map(identity.of_fitter, fitters))))
+    except (TypeError, pickle.PicklingError) as error:
+        raise TypeError(f"The model cannot be sent to the executor's workers: {error}") from error
+
+
+def _perform(task: _Task, parcel: bytes | None) -> Any:
+    """On a worker. `None` asks for the parcel."""
+    require_own_process()
+    with _unpacking:
+        workers = _unpacked.get(task.token)
+        if workers is None and parcel is not None:
+            workers = _unpacked[task.token] = LocalWorkers(_unpack(parcel), default_devices())
+            _recent.append(workers)
+    return workers and workers.run(*task.call)
+
+
+def _unpack(parcel: bytes) -> list[Fitter]:
+    with precision(FLOAT64):  # or else closed-over JAX arrays would be rounded
+        fitters, identities = pickle.loads(parcel)
+    if list(map(identity.of_fitter, fitters)) != identities:
+        raise RuntimeError(
+            "A worker traced another model than the one it was sent. Give the workers the same versions of jax, "
+            "jaxmap and your own modules as the caller, and restart them after a change."
+        )
+    return fitters

@@ -1,0 +1,1 @@
+"""What a `Result` computes and shows."""
