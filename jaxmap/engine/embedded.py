@@ -19,7 +19,6 @@ from jaxmap.base.types import Data, Device, Params
 from jaxmap.compiler.routes import TuningFault, notice, plain_is_asked_for
 from jaxmap.compiler.tracing import tuned
 from jaxmap.data.batch import Form
-from jaxmap.engine.devices import default_devices
 from jaxmap.engine.feed import Feed, build, trace_model
 from jaxmap.engine.program import Common, Fit, Inputs, readout_of
 from jaxmap.engine.sizing import FEWEST_LANES, Sizes, choose_sizes, rounded_up
@@ -45,9 +44,9 @@ class Embedded(NamedTuple):
     seed: int
     plain: bool
 
-    def solve(self, posterior: Posterior, data: dict[str, Array], start: Array) -> Any:
+    def solve(self, device: Device, posterior: Posterior, data: dict[str, Array], start: Array) -> Any:
         """One problem's point and whitener, and its status."""
-        return _solver(default_devices()[0], *self)(posterior, data, start)
+        return _solver(device, *self)(posterior, data, start)
 
 
 def embed(model: Model, given: dict[str, Any], options: Options) -> tuple[Embedded, Posterior, dict[str, Array], Array]:

@@ -17,7 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxmap.base.linalg import dot
 from jaxmap.base.precision import require_own_process
 from jaxmap.data.entries import as_numbers
-from jaxmap.engine import Embedded, embed
+from jaxmap.engine import Embedded, default_devices, embed
 from jaxmap.inference import lost_digits
 from jaxmap.model import Model
 from jaxmap.objective.posterior import Posterior
@@ -73,7 +73,7 @@ def _mode(
     posterior: Posterior, data: dict[str, Any], start: Array, lost: dict[str, Array], embedded: Embedded
 ) -> tuple[Any, Array]:
     inputs = posterior, data, start
-    (found, whitener), status = embedded.solve(*lax.stop_gradient(inputs))
+    (found, whitener), status = embedded.solve(default_devices()[0], *lax.stop_gradient(inputs))
     if lost:
         moved = lost_digits.would_move(lost, Problem(*lax.stop_gradient(inputs)), found, whitener)
         status = jnp.where(moved & (status == Status.CONVERGED), jnp.int8(Status.STALLED), status)

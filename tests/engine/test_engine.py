@@ -11,10 +11,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxmap
 from jaxmap.compiler.tiles import Tile
 from jaxmap.data.batch import array_batch
-from jaxmap.engine import embedded, feed
+from jaxmap.engine import feed
 from jaxmap.engine.kernels import Kernel
 from jaxmap.engine.lanes import run_lanes
 from jaxmap.engine.sizing import choose_sizes
+from jaxmap.inference import implicit
 from jaxmap.jobs import fit_chunks, prepare
 from jaxmap.options import Options
 
@@ -84,7 +85,7 @@ def test_every_solver_lowers_for_cuda_with_tf32_off(solver, monkeypatch):
     ids=["vmap of jit", "vmap of grad", "grad of jit"],
 )
 def test_mode_lowers_for_cuda_with_tf32_off(transform, monkeypatch):
-    monkeypatch.setattr(embedded, "default_devices", lambda: [Card()])
+    monkeypatch.setattr(implicit, "default_devices", lambda: [Card()])
     x = np.random.default_rng(0).normal(size=(50, 20)).astype("float32")
     model = jaxmap.Model(lambda b, d: d["y"] * (x @ b) - jnp.logaddexp(0, x @ b), init=np.zeros(20))
     traced = jax.jit(transform(lambda y: jaxmap.mode(model, {"y": y}).sum())).trace(jnp.ones((64, 50)))
